@@ -1,0 +1,37 @@
+"""Exact, fast principal component analysis for any array.
+
+Examples
+--------
+>>> import anypca
+>>> model = anypca.fit([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], 1)
+>>> model.inverse_transform(model.transform([[3.0, 4.0]]))
+array([[3., 4.]])
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anypca._analysis import Outliers
+from anypca._fit import fit, fit_batches
+from anypca._model import PCAModel, load
+from anypca._moments import Moments
+from anypca._solvers.solution import Report
+from anypca._summary import Summary
+
+if TYPE_CHECKING:
+    from anypca import nn as nn
+    from anypca import plot as plot
+    from anypca._estimator import PCA
+
+__all__ = ["PCA", "Moments", "Outliers", "PCAModel", "Report", "Summary", "fit", "fit_batches", "load"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    # These load scikit-learn, torch and matplotlib, so they wait until they are used.
+    if name == "PCA":
+        value = globals()[name] = importlib.import_module("anypca._estimator").PCA
+        return value
+    if name in ("nn", "plot"):
+        return importlib.import_module(f"anypca.{name}")
+    raise AttributeError(f"module 'anypca' has no attribute {name!r}")

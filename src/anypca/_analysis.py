@@ -1,0 +1,120 @@
+"""The mathematics of reading a model: loadings, contributions, rotation and control limits."""
+
+import math
+from typing import Any, NamedTuple
+
+import scipy.special
+
+from anypca._arrays import ModelArrays
+from anypca._backends import Array, backend_of
+from anypca._projection import Projection
+from anypca._sources.whole import safe_inverse
+
+
+class Outliers(NamedTuple):
+    """Each row's distance within the components and from them, with control limits.
+
+    Attributes
+    ----------
+    t2, q : array or series of shape (n,)
+        Hotelling's T², and the squared residual in scaled units.
+    t2_limit, q_limit : float
+        Each is exceeded by about `alpha` of the rows like those of the fit.
+    """
+
+    t2: Any
+    q: Any
+    t2_limit: float
+    q_limit: float
+
+    @property
+    def flagged(self) -> Any:
+        """Whether each row is above either limit."""
+        return (self.t2 > self.t2_limit) | (self.q > self.q_limit)
+
+
+def refuse_stack(model: ModelArrays, feature: str) -> None:
+    if model.components.ndim > 2:
+        raise ValueError(f"{feature} describes one model, not a stack. Fit that matrix by itself.")
+
+
+def loadings(model: ModelArrays) -> Array:
+    return (model.components * model.deviations[..., None]).mT
+
+
+def variable_contributions(model: ModelArrays) -> Array:
+    return 100 * model.components.mT**2
+
+
+def correlations(model: ModelArrays) -> Array:
+    """Return each variable's correlation with each component (its cosine, if not centred)."""
+    xp, sizes = model._xp, model.column_std
+    if not model.centered:
+        sizes = xp.hypot(sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1)))
+    return loadings(model) * safe_inverse(xp, sizes / model.scale)[..., None]
+
+
+def standard_scores(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    scores, _ = projection.scores(data, first, projection.plain, bulk)
+    return scores * safe_inverse(projection.be.xp, projection.deviations)
+
+
+def row_contributions(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    return standard_scores(projection, data, first, bulk) ** 2 * (100 / (projection.model.n_samples - 1))
+
+
+def _size(model: ModelArrays) -> Array:
+    """Return a length on the scale of the data, to divide by before squaring."""
+    return model._xp.sum(model.deviations[..., :1], axis=-1) + model.leftover
+
+
+def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    xp, size = projection.be.xp, _size(projection.model)
+    scores, across = projection.split(data, first, size)
+    squares = (scores * safe_inverse(xp, projection.as_row(size[..., None], projection.dtype))) ** 2
+    return squares * safe_inverse(xp, xp.sum(squares, axis=-1) + across)[..., None]
+
+
+def t2_and_q(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    xp = projection.be.xp
+    scores, q = projection.split(data, first, xp.ones_like(projection.model.leftover))
+    return xp.stack([projection.mahalanobis(scores), q], axis=-1)
+
+
+def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float]:
+    """Return the F limit of T² for new rows, and Box's scaled chi-square limit of Q."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}.")
+    be, xp, n = backend_of(model.components), model._xp, model.n_samples
+    rank, dof = int(xp.count_nonzero(model.deviations)), float(be.detach(model.leftover_dof))
+    t2 = rank * (n * n - 1) / (n * (n - rank)) * scipy.special.fdtri(rank, n - rank, 1 - alpha) if rank else 0
+    q = float(be.detach(model.leftover)) ** 2 / dof * scipy.special.chdtri(dof, alpha)
+    # With nothing left out, Q is rounding error, which must not be flagged.
+    reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * _size(model)
+    rounding = 4 * be.precision(model.components.dtype).eps * float(be.detach(reach))
+    return float(t2), max(float(q), model.n_features * rounding * rounding)
+
+
+def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:
+    """Return the k x k rotation of Kaiser (1958), ordered by variance and with positive sums."""
+    refuse_stack(model, "varimax")
+    be, xp, count = backend_of(model.components), model._xp, model.n_components
+    table = be.cast(be.detach(loadings(model)), be.wide) * safe_inverse(xp, be.detach(_size(model)))
+    rotation = be.eye(count, be.wide)
+    if count < 2:
+        return be.cast(rotation, model.components.dtype)
+    lengths = xp.linalg.vector_norm(table, axis=1, keepdims=True)
+    # A constant variable has loadings of rounding error, which must not be blown up.
+    lengths = xp.where(be.detach(model.column_std)[:, None] > 0, lengths, 0.0)
+    rows, criterion = table * safe_inverse(xp, lengths) if normalize else table, 0.0
+    for _ in range(1000):
+        rotated = rows @ rotation
+        squares = rotated * rotated
+        left, sizes, right = xp.linalg.svd(rows.T @ (rotated * (squares - xp.mean(squares, axis=0))))
+        rotation, previous, criterion = left @ right, criterion, float(xp.sum(sizes))
+        if criterion <= previous * (1 + 1e3 * be.precision(be.wide).eps):
+            break
+    rotated = table @ rotation
+    rotation = xp.where(xp.sum(rotated, axis=0) < 0, -rotation, rotation)
+    order = xp.argsort(-xp.sum(rotated * rotated, axis=0))
+    return be.cast(xp.take(rotation, order, axis=1), model.components.dtype)

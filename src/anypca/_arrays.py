@@ -1,0 +1,104 @@
+"""The numbers that make up a model, and those that follow from them."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from anypca._backends import Array, backend_of
+from anypca._options import Whiten
+from anypca._solvers.solution import Report
+from anypca._sources.whole import safe_inverse
+
+ARRAYS = ("components", "deviations", "leftover", "leftover_dof", "column_mean", "column_std")
+FACTS = (
+    *("n_samples", "centered", "scaled", "whiten", "missing"),
+    *("feature_names", "table_library", "report"),
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelArrays:
+    """Standard deviations are stored, not variances: squares would halve the range."""
+
+    components: Array
+    #: The standard deviation of the scores on each component.
+    deviations: Array
+    #: The root of the variance left out, and the effective number of directions it is spread over.
+    leftover: Array
+    leftover_dof: Array
+    column_mean: Array
+    column_std: Array
+    n_samples: int
+    centered: bool
+    scaled: bool
+    whiten: Whiten
+    missing: str
+    feature_names: tuple[str, ...] | None
+    table_library: str | None
+    report: Report
+
+    @cached_property
+    def _prepared(self) -> dict[Any, Any]:
+        """Projections kept for NumPy input, by dtype."""
+        return {}
+
+    @property
+    def _xp(self) -> Any:
+        return backend_of(self.components).xp
+
+    @property
+    def n_components(self) -> int:
+        """The number of components, k."""
+        return int(self.components.shape[-2])
+
+    @property
+    def n_features(self) -> int:
+        """The number of columns, d."""
+        return int(self.components.shape[-1])
+
+    @property
+    def singular_values(self) -> Array:
+        """The singular values of the centred, scaled data, shape (k,)."""
+        with backend_of(self.components).guard():
+            return self.deviations * math.sqrt(self.n_samples - 1)
+
+    @property
+    def explained_variance(self) -> Array:
+        """The variance along each component, with divisor n - 1, shape (k,)."""
+        with backend_of(self.components).guard():
+            return self.deviations * self.deviations
+
+    @property
+    def explained_variance_ratio(self) -> Array:
+        """Each component's share of the total variance, shape (k,)."""
+        be, xp = backend_of(self.components), self._xp
+        with be.guard():
+            parts = xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
+            parts = (parts * safe_inverse(xp, be.detach(xp.max(parts, axis=-1, keepdims=True)))) ** 2
+            return parts[..., :-1] * safe_inverse(xp, xp.sum(parts, axis=-1, keepdims=True))
+
+    @property
+    def noise_deviation(self) -> Array:
+        """The root of `noise_variance`."""
+        with backend_of(self.components).guard():
+            return self.leftover / math.sqrt(max(1, self.n_features - self.n_components))
+
+    @property
+    def noise_variance(self) -> Array:
+        """The variance left out, divided by d - k."""
+        with backend_of(self.components).guard():
+            return self.noise_deviation**2
+
+    @property
+    def mean(self) -> Array:
+        """What is subtracted from each column, shape (d,): zeros with ``center=False``."""
+        with backend_of(self.components).guard():
+            return self.column_mean if self.centered else self._xp.zeros_like(self.column_mean)
+
+    @property
+    def scale(self) -> Array:
+        """What each column is divided by, shape (d,): ones with ``scale=False``."""
+        xp, std = self._xp, self.column_std
+        with backend_of(self.components).guard():
+            return xp.where(std > 0, std, 1.0) if self.scaled else xp.ones_like(std)

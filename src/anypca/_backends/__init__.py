@@ -1,0 +1,59 @@
+"""The primitives that differ between array libraries. No framework is imported before its use."""
+
+import sys
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from anypca._backends.base import MB, Array, Backend, Costs, DType
+from anypca._backends.numpy import HOST
+
+__all__ = ["HOST", "MB", "Array", "Backend", "Costs", "DType", "backend_at", "backend_of", "is_a"]
+
+
+def is_a(x: Any, module: str, name: str) -> bool:
+    """Test for a class of an optional library without importing it."""
+    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
+
+
+def backend_of(x: Array) -> Backend:
+    """Return the backend of an array or sparse matrix. Whatever has none is host data."""
+    if isinstance(x, np.ndarray | np.generic):
+        return HOST
+    if is_a(x, "torch", "Tensor"):
+        from anypca._backends.torch import TorchBackend
+
+        return TorchBackend(x.device)
+    if is_a(x, "cupy", "ndarray"):
+        from anypca._backends.cupy import CuPyBackend
+
+        return CuPyBackend(x.device)
+    if "cupyx.scipy.sparse" in sys.modules and sys.modules["cupyx.scipy.sparse"].issparse(x):
+        return backend_of(x.data)
+    if is_a(x, "jax", "Array"):
+        from anypca._backends.jax import JaxBackend
+
+        return JaxBackend(x)
+    if hasattr(x, "__array_namespace__"):
+        xp, device = array_api_compat.array_namespace(x), array_api_compat.device(x)
+        has_float64 = "float64" in xp.__array_namespace_info__().dtypes(device=device)
+        return Backend(xp.__name__, xp, device, has_float64)
+    return HOST
+
+
+def backend_at(place: Any) -> Backend:
+    """Return the backend named by an array, a torch device or its name, or a CuPy device."""
+    if isinstance(place, str) or is_a(place, "torch", "device"):
+        import torch
+
+        return backend_of(torch.empty(0, device=place))
+    if is_a(place, "cupy.cuda", "Device"):
+        from anypca._backends.cupy import CuPyBackend
+
+        return CuPyBackend(place)
+    if not hasattr(place, "shape"):
+        raise TypeError(
+            f"Expected an array, a torch device or a CuPy device, got {type(place).__name__}."
+        )
+    return backend_of(place)

@@ -1,0 +1,287 @@
+"""The standard version of every primitive, written on the array API."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import array_api_compat
+import array_api_extra as xpx
+import numpy as np
+
+from anypca._precision import DOUBLE, SINGLE, Precision
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+T = TypeVar("T")
+R = TypeVar("R")
+
+MB = 2**20
+
+
+class Costs(NamedTuple):
+    """A device's overheads, in the operations that a large product does in the same time."""
+
+    call: float  #: one small array operation
+    stream: float  #: reading one cell from memory
+    eigen: float  #: per entry of a matrix, on top of the cubic work of its decomposition
+
+
+CPU_COSTS = Costs(call=6e5, stream=60, eigen=4000)
+GPU_COSTS = Costs(call=5e8, stream=80, eigen=1e6)
+
+
+class CrossSum:
+    """A running sum of ``block.T @ block``, kept in the widest float."""
+
+    def __init__(self, backend: "Backend") -> None:
+        self.backend = backend
+        self.sum: Array = None
+
+    def add(self, block: Array) -> None:
+        be, xp = self.backend, self.backend.xp
+        rows, width = block.shape
+        run = max(512, width)
+        whole = rows - rows % run
+        if block.dtype == xp.float32 and whole > run:
+            # A long float32 dot product loses digits, so short runs are multiplied as a stack.
+            runs = xp.reshape(block[:whole, :], (-1, run, width))
+            self.sum = be.accumulate(self.sum, xp.sum(runs.mT @ runs, axis=0, dtype=be.wide))
+            if whole == rows:
+                return
+            block = block[whole:, :]
+        self.add_product(block.T @ block)
+
+    def add_product(self, product: Array) -> None:
+        self.sum = self.backend.accumulate(self.sum, product)
+
+    def total(self) -> Array:
+        return self.sum
+
+
+class Backend:
+    """One array library on one device."""
+
+    #: Memory for the blocks in flight, and the size at which a block is cheapest to work on.
+    block_budget = 32 * MB
+    best_block = 32 * MB
+    costs = CPU_COSTS
+    #: False where float32 products are rounded to fewer bits and `guard` cannot stop it.
+    float32_is_exact = True
+
+    def __init__(self, name: str, xp: Any, device: Any, has_float64: bool) -> None:
+        self.name = name
+        self.xp = xp
+        self.device = device
+        self.wide: DType = xp.float64 if has_float64 else xp.float32
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A namespace cannot be pickled, but an array names its backend.
+        from anypca._backends import backend_of
+
+        return backend_of, (self.full((0,), 0.0, self.xp.float32),)
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.device}"
+
+    def same_place(self, other: "Backend") -> bool:
+        """Tell whether arrays of the two can meet. A traced array has no device yet."""
+        unplaced = self.device is None or other.device is None
+        return self.name == other.name and (unplaced or bool(self.device == other.device))
+
+    def use_gpu_tuning(self) -> None:
+        self.block_budget = self.best_block = 1024 * MB
+        self.costs = GPU_COSTS
+
+    # Types
+
+    def precision(self, dtype: DType) -> Precision:
+        return SINGLE if dtype == self.xp.float32 else DOUBLE
+
+    def is_floating(self, dtype: DType) -> bool:
+        return bool(self.xp.isdtype(dtype, "real floating"))
+
+    def is_real(self, dtype: DType) -> bool:
+        return self.is_floating(dtype) or bool(self.xp.isdtype(dtype, ("integral", "bool")))
+
+    def working_dtype(self, dtype: DType) -> DType:
+        """Return the dtype of a model fitted on data of `dtype`."""
+        narrow = self.is_floating(dtype) and self.xp.finfo(dtype).bits <= 32
+        return self.xp.float32 if narrow else self.wide
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x if x.dtype == dtype else self.xp.astype(x, dtype)
+
+    # Making and moving arrays
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+        return self.xp.full(shape, value, dtype=dtype, device=self.device)
+
+    def eye(self, size: int, dtype: DType) -> Array:
+        return self.xp.eye(size, dtype=dtype, device=self.device)
+
+    def arange(self, stop: int) -> Array:
+        return self.xp.arange(stop, device=self.device)
+
+    def random(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
+        """Draw on the host, so that a seed means the same in every library."""
+        return self.cast(self.from_numpy(rng.standard_normal(shape, dtype=np.float32)), dtype)
+
+    def from_numpy(self, x: Array) -> Array:
+        narrow = self.wide == self.xp.float32 and x.dtype == np.float64
+        return self.xp.asarray(x.astype(np.float32) if narrow else x, device=self.device)
+
+    def to_numpy(self, x: Array) -> Array:
+        return np.from_dlpack(x, device="cpu")
+
+    def adopt(self, x: Array, owner: "Backend") -> Array:
+        """Bring an array of any library and device here."""
+        if owner.name != self.name:
+            return self.from_numpy(owner.to_numpy(x))
+        if self.same_place(owner):
+            return x
+        return self.move(owner.cast(x, self.wide) if x.dtype == owner.wide else x)
+
+    def move(self, x: Array) -> Array:
+        return array_api_compat.to_device(x, self.device)
+
+    def host_view(self, x: Array) -> Array | None:
+        """Return the same memory as NumPy sees it, where NumPy's BLAS is the faster one."""
+        return None
+
+    def freeze(self, x: Array) -> Array:
+        """Make an array read-only, where the library can."""
+        return x
+
+    def writable(self, shape: tuple[int, ...], dtype: DType) -> Array | None:
+        """Return an empty array, or None where arrays cannot be written to."""
+        return self.xp.empty(shape, dtype=dtype, device=self.device)
+
+    def written(self, x: Array, index: Any, values: Array) -> Array:
+        """Return `x` with ``x[index] = values``, in place where arrays are mutable."""
+        return xpx.at(x, index).set(values, copy=None, xp=self.xp)
+
+    # Running
+
+    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
+        """Select the device and full precision for work on about this many cells."""
+        return nullcontext()
+
+    def all_cores(self) -> AbstractContextManager[Any]:
+        """Let one large call inside `guard` use every core."""
+        return nullcontext()
+
+    def one_core(self) -> AbstractContextManager[Any]:
+        """Start no threads, because the caller is one task among many."""
+        return nullcontext()
+
+    def workers(self) -> int:
+        return 1
+
+    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
+        return [function(share) for share in shares]
+
+    # Tracing and gradients
+
+    def is_traced(self, x: Array) -> bool:
+        """Tell whether the values of `x` cannot be read."""
+        return False
+
+    def tracks_gradient(self, x: Array) -> bool:
+        return False
+
+    def detach(self, x: Array) -> Array:
+        return x
+
+    def first_order_only(self, x: Array) -> Array:
+        """Return `x`, such that a second derivative through it raises."""
+        return x
+
+    def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
+        """Let a dataclass pass through the library's function transforms."""
+
+    # Arithmetic
+
+    def accumulate(self, total: Array | None, term: Array) -> Array:
+        """Add a freshly made `term` to a running sum, in place and in the widest float."""
+        if total is None:
+            return self.cast(term, self.wide)
+        total += term
+        return total
+
+    def shifted(self, block: Array, origin: Array) -> Array:
+        """Return ``block - origin`` as a new array of the dtype of `origin`."""
+        return self.cast(block, origin.dtype) - origin
+
+    def product(self, rows: Array, square: Array) -> Array:
+        """Return ``rows @ square``, on all cores if the square matrix is large."""
+        return rows @ square
+
+    def total(self, x: Array) -> float:
+        return float(self.xp.sum(self.detach(x)))
+
+    def take_along_rows(self, x: Array, indices: Array) -> Array:
+        return self.xp.take_along_axis(x, indices, axis=-1)
+
+    def diagonal(self, matrix: Array) -> Array:
+        """Return a copy of the diagonal."""
+        return self.xp.linalg.diagonal(matrix) * 1
+
+    def cross_sum(self) -> CrossSum:
+        return CrossSum(self)
+
+    def add_outer(self, matrix: Array, left: Array, right: Array) -> Array:
+        matrix += left[:, None] * right
+        return matrix
+
+    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        """Return ascending eigenvalues and eigenvectors as columns, from the lower triangle."""
+        values, vectors = self.xp.linalg.eigh(matrix)
+        return values, vectors
+
+    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        """Return at least the `count` largest eigenvalues, descending, and their vectors as rows."""
+        values, vectors = self.eigh(matrix)
+        return self.xp.flip(values, axis=-1), self.xp.flip(vectors.mT, axis=-2)
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        """Return the singular values and the right singular vectors as rows."""
+        _, values, rows = self.xp.linalg.svd(matrix, full_matrices=False)
+        return values, rows
+
+    def qr(self, matrix: Array) -> tuple[Array, Array]:
+        q, r = self.xp.linalg.qr(matrix)
+        return q, r
+
+    def triangle(self, matrix: Array) -> Array:
+        """Return R of the QR factorisation."""
+        return self.qr(matrix)[1]
+
+    def inverse_stack(self, stack: Array) -> Array:
+        """Invert many small positive definite matrices."""
+        return self.xp.linalg.inv(stack)
+
+    def inverse_cholesky(self, matrix: Array) -> Array | None:
+        """Return the inverse of the lower Cholesky factor; None or NaN if there is none."""
+        try:
+            return self.xp.linalg.inv(self.xp.linalg.cholesky(matrix))
+        except np.linalg.LinAlgError:
+            return None
+
+    # Sparse matrices, as SciPy and CuPy spell them
+
+    def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+        """Return values, columns and row starts, without duplicates or a change to `matrix`."""
+        matrix = matrix.tocsr()
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        return matrix.data, matrix.indices, matrix.indptr
+
+    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        raise TypeError(f"{self.name} has no sparse matrices; use SciPy, torch or CuPy ones.")
+
+    def sparse_transpose(self, matrix: Any) -> Any:
+        return matrix.T
+
+    def densify(self, matrix: Any) -> Array:
+        return matrix.toarray()

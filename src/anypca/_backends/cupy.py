@@ -1,0 +1,46 @@
+"""CuPy: the device context, solver status checks and sparse matrices."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+import cupyx
+import cupyx.scipy.sparse
+
+from anypca._backends.base import Array, Backend
+
+
+class CuPyBackend(Backend):
+    """CuPy arrays on one GPU."""
+
+    def __init__(self, device: Any) -> None:
+        super().__init__("cupy", array_api_compat.cupy, device, has_float64=True)
+        self.use_gpu_tuning()
+        # CuPy reads this once and has no public way to undo it.
+        self.float32_is_exact = int(os.environ.get("CUPY_TF32", "0")) == 0
+
+    @contextmanager
+    def guard(self, cells: int = 0) -> Iterator[None]:
+        # CuPy works on the current device, and by default ignores a solver's failure.
+        with cupy.cuda.Device(self.device.id), cupyx.errstate(linalg="raise"):
+            yield
+
+    def from_numpy(self, x: Array) -> Array:
+        with self.guard():
+            return cupy.asarray(x.astype(x.dtype.newbyteorder("="), copy=False))
+
+    def to_numpy(self, x: Array) -> Array:
+        return cupy.asnumpy(x)
+
+    def move(self, x: Array) -> Array:
+        with self.guard():
+            return x.copy()
+
+    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        shape = (starts.shape[0] - 1, width)
+        matrix = cupyx.scipy.sparse.csr_matrix((values, columns, starts), shape=shape)
+        matrix.has_canonical_format = True  # Spares each product a check and a synchronisation.
+        return matrix

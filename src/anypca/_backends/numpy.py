@@ -1,0 +1,214 @@
+"""NumPy, with SciPy's BLAS and LAPACK where they measure faster."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from anypca._backends.base import MB, Array, Backend, CrossSum, DType, R, T
+from anypca._backends.threads import CORES
+
+#: Below this, taking the thread limit costs more than threads can gain or lose.
+_THREADED_CELLS = 2**14
+#: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
+_LARGE_WIDTH = 700
+_PANEL = 256
+
+
+class InPlaceCrossSum(CrossSum):
+    """Sums one triangle in place. SciPy's syrk holds the GIL, so pool threads use NumPy's."""
+
+    #: Rows after which the rounding of a float32 sum would start to show.
+    flush_rows = 2**16
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self.triangle: Array = None
+        self.rows = 0
+
+    def add(self, block: Array) -> None:
+        if CORES.sharing or block.shape[1] < _LARGE_WIDTH:
+            return self.add_product(block.T @ block)
+        syrk = scipy.linalg.get_blas_funcs("syrk", (block,))
+        operand, trans = (block, 1) if block.flags.f_contiguous else (block.T, 0)
+        into = {} if self.triangle is None else {"c": self.triangle, "beta": 1, "overwrite_c": 1}
+        with self.backend.all_cores():
+            self.triangle = syrk(1.0, operand, trans=trans, **into)
+        self.rows += block.shape[0]
+        if self.rows >= self.flush_rows and block.dtype == np.float32:
+            self._flush()
+        return None
+
+    def _flush(self) -> None:
+        lower, self.triangle, self.rows = self.triangle.T, None, 0
+        for start in range(0, lower.shape[0], _PANEL):
+            panel = slice(start, start + _PANEL)
+            lower[:start, panel] = lower[panel, :start].T
+            lower[panel, panel] += np.tril(lower[panel, panel], -1).T
+        self.add_product(lower)
+
+    def total(self) -> Array:
+        if self.triangle is not None:
+            self._flush()
+        return self.sum
+
+
+@contextmanager
+def _quiet_and_limited() -> Iterator[None]:
+    with np.errstate(all="ignore"), CORES.claimed(holders=1):
+        yield
+
+
+class NumPyBackend(Backend):
+    """NumPy arrays, and the host memory of other libraries."""
+
+    best_block = 1 * MB
+
+    def __init__(self) -> None:
+        super().__init__("numpy", np, "cpu", has_float64=True)
+
+    def is_floating(self, dtype: DType) -> bool:
+        return bool(dtype.kind == "f")
+
+    def is_real(self, dtype: DType) -> bool:
+        return dtype.kind in "fiub"
+
+    def working_dtype(self, dtype: DType) -> DType:
+        return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
+
+    def cast(self, x: Array, dtype: DType) -> Array:
+        return x.astype(dtype, copy=False)
+
+    def from_numpy(self, x: Array) -> Array:
+        return x
+
+    def to_numpy(self, x: Array) -> Array:
+        return x
+
+    def freeze(self, x: Array) -> Array:
+        x = np.asarray(x, order="C")
+        x.setflags(write=False)
+        return x
+
+    def written(self, x: Array, index: Any, values: Array) -> Array:
+        x[index] = values
+        return x
+
+    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
+        # Overflow and NaN are found afterwards, in the sums.
+        return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
+
+    def all_cores(self) -> AbstractContextManager[Any]:
+        return nullcontext() if CORES.sharing else CORES.claimed(lifters=1)
+
+    def one_core(self) -> AbstractContextManager[Any]:
+        return CORES.as_one_share()
+
+    def workers(self) -> int:
+        return CORES.workers()
+
+    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
+        return CORES.map(function, shares)
+
+    def shifted(self, block: Array, origin: Array) -> Array:
+        if block.ndim == 2 and block.size > _THREADED_CELLS and block.flags.c_contiguous:
+            # NumPy's inner loop runs along a row, so short rows are laid end to end.
+            repeats = math.gcd(block.shape[0], 64)
+            if block.shape[1] < 512 and repeats > 1:
+                joined = block.reshape(-1, repeats * block.shape[1])
+                flat = np.subtract(joined, np.tile(origin, repeats), dtype=origin.dtype)
+                return flat.reshape(block.shape)
+        return np.subtract(block, origin, dtype=origin.dtype)
+
+    def cross_sum(self) -> CrossSum:
+        return InPlaceCrossSum(self)
+
+    def add_outer(self, matrix: Array, left: Array, right: Array) -> Array:
+        if matrix.size < _THREADED_CELLS or not matrix.flags.c_contiguous:
+            return super().add_outer(matrix, left, right)
+        ger = scipy.linalg.get_blas_funcs("ger", (matrix,))
+        return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
+
+    def _cores_for(self, matrix: Array) -> AbstractContextManager[Any]:
+        return self.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else nullcontext()
+
+    def product(self, rows: Array, square: Array) -> Array:
+        with self._cores_for(square):
+            return rows @ square
+
+    def _over_stack(self, decompose: Callable[[Array], Any], stack: Array) -> tuple[Array, Array]:
+        flat = stack.reshape(-1, *stack.shape[-2:])
+        parts = self.map(decompose, np.array_split(flat, self.workers()))
+        values, vectors = (np.concatenate(column) for column in zip(*parts, strict=True))
+        leading = stack.shape[:-2]
+        return values.reshape(leading + values.shape[1:]), vectors.reshape(leading + vectors.shape[1:])
+
+    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        size = matrix.shape[-1]
+        if matrix.ndim > 2:
+            values, vectors = self._over_stack(np.linalg.eigh, matrix)
+        elif size <= 32:
+            values, vectors = np.linalg.eigh(matrix)
+        else:
+            with self._cores_for(matrix):
+                values, vectors = _lapack_eigh(matrix, count)
+        return values[..., ::-1], vectors.mT[..., ::-1, :].copy()
+
+    def svd(self, matrix: Array) -> tuple[Array, Array]:
+        if matrix.ndim > 2:
+            return self._over_stack(super().svd, matrix)
+        with self._cores_for(matrix):
+            return super().svd(matrix)
+
+    def triangle(self, matrix: Array) -> Array:
+        with self._cores_for(matrix):
+            return np.linalg.qr(matrix, mode="r")
+
+    def inverse_stack(self, stack: Array) -> Array:
+        if stack.shape[-1] > 12:
+            return super().inverse_stack(stack)
+        # Gauss-Jordan on the whole stack at once: LAPACK's cost per call dwarfs such matrices.
+        work = np.moveaxis(stack, 0, -1).copy()
+        for pivot in range(work.shape[0]):
+            column = work[:, pivot].copy()
+            work[:, pivot], work[pivot, pivot] = 0, 1
+            row = work[pivot] / column[pivot]
+            work -= column[:, None] * row
+            work[pivot] = row
+        return np.moveaxis(work, -1, 0)
+
+    def inverse_cholesky(self, matrix: Array) -> Array | None:
+        potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
+        lower, failed = potrf(matrix, lower=1)
+        return None if failed else trtri(lower, lower=1)[0]
+
+    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        matrix = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
+        # The constructor would copy arrays that are slices of larger ones.
+        matrix.data, matrix.indices, matrix.indptr = values, columns, starts.astype(columns.dtype)
+        return matrix
+
+
+def _lapack_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
+    """Unlike NumPy's `eigh`, stay in float32 and skip unwanted vectors."""
+    size = matrix.shape[0]
+    # The transpose is in LAPACK's order, and its upper triangle is our lower one.
+    options = {"lower": False, "check_finite": False}
+    if count <= size // 5:
+        try:
+            subset = (size - count, size - 1)
+            values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=subset, **options)
+        except np.linalg.LinAlgError:
+            values = ()
+        # The subset driver can fail or come back short when the cut falls among ties.
+        if len(values) == count:
+            return values, vectors
+    values, vectors = scipy.linalg.eigh(matrix.T, driver="evd", **options)
+    return values, vectors
+
+
+HOST = NumPyBackend()

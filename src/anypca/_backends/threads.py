@@ -1,0 +1,98 @@
+"""Threads over row blocks, each with single-threaded BLAS.
+
+That beats BLAS's own threads on narrow data, and it keeps the separate pools of NumPy and SciPy
+from spinning against each other. The limit is process-wide, so its users are counted and the last
+one out restores it.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_sharing = ContextVar("sharing", default=False)
+
+
+class Cores:
+    """Hands the cores to our pool or to BLAS."""
+
+    def __init__(self) -> None:
+        self._libraries: list[Any] | None = None
+        self._saved: list[int] = []
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        # A forked child has none of the threads that held the lock, the limit or the pool.
+        self._lock = threading.Lock()
+        self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="anypca")
+        self._holders = self._lifters = 0
+        self._apply()
+
+    def _apply(self) -> None:
+        limited = self._holders and not self._lifters
+        for library, threads in zip(self._libraries or (), self._saved, strict=False):
+            library.set_num_threads(1 if limited else threads)
+        if not self._holders:
+            self._saved = []
+
+    @contextmanager
+    def claimed(self, *, holders: int = 0, lifters: int = 0) -> Iterator[None]:
+        """Hold BLAS at one thread, or lift that for one large call."""
+        self._count(holders, lifters)
+        try:
+            yield
+        finally:
+            self._count(-holders, -lifters)
+
+    def _count(self, holders: int, lifters: int) -> None:
+        with self._lock:
+            if self._libraries is None:
+                # Other builds limit threads per caller, so they are left to thread themselves.
+                blas = ThreadpoolController().select(threading_layer="pthreads")
+                self._libraries = blas.lib_controllers
+            if not self._holders:
+                self._saved = [library.num_threads for library in self._libraries]
+            self._holders += holders
+            self._lifters += lifters
+            self._apply()
+
+    def workers(self) -> int:
+        """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
+        return 1 if _sharing.get() else min(self._saved, default=1)
+
+    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
+        """Run the first share on this thread and the others in the pool."""
+        if len(shares) == 1:
+            return [function(shares[0])]
+        with self.as_one_share():
+            others = [self._pool.submit(copy_context().run, function, each) for each in shares[1:]]
+            try:
+                return [function(shares[0]), *(future.result() for future in others)]
+            finally:
+                wait(others)
+
+    @contextmanager
+    def as_one_share(self) -> Iterator[None]:
+        token = _sharing.set(True)
+        try:
+            yield
+        finally:
+            _sharing.reset(token)
+
+    @property
+    def sharing(self) -> bool:
+        """Whether this thread is working on one share among several."""
+        return _sharing.get()
+
+
+CORES = Cores()

@@ -1,0 +1,46 @@
+"""The model as a Gaussian: probabilistic PCA. Null directions are left out of its support."""
+
+import math
+from typing import Any
+
+from anypca._arrays import ModelArrays
+from anypca._backends import Array, backend_of
+from anypca._moments import MAX_SQUARE
+from anypca._projection import Projection
+from anypca._sources.whole import safe_inverse
+
+
+def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    xp, model = projection.be.xp, projection.model
+
+    def log_width(deviation: Array) -> Array:
+        logs = xp.log(xp.where(deviation > 0, deviation, 1.0)) + 0.5 * math.log(2 * math.pi)
+        return xp.where(deviation > 0, logs, 0.0)
+
+    volume = (
+        xp.sum(log_width(model.deviations), axis=-1)
+        + (model.n_features - model.n_components) * log_width(model.noise_deviation)
+        + xp.sum(xp.log(model.scale), axis=-1)
+    )
+    scores, across = projection.split(data, first, model.noise_deviation)
+    along = projection.mahalanobis(scores)
+    return -0.5 * (along + across) - (volume[..., None] if volume.ndim else volume)
+
+
+def covariance(model: ModelArrays, inverse: bool) -> Array:
+    """Return the covariance in the data's own units, or its inverse on the support."""
+    be, xp, width = backend_of(model.components), model._xp, model.n_features
+    if width > MAX_SQUARE:
+        raise ValueError(
+            f"A {width} x {width} matrix is above the limit of {MAX_SQUARE} columns. "
+            "score_samples and transform work without one."
+        )
+    with be.guard():
+        parts = (model.deviations, model.noise_deviation[..., None], model.scale)
+        deviations, noise, scale = (be.cast(part, be.wide) for part in parts)
+        if inverse:
+            deviations, noise, scale = (safe_inverse(xp, part) for part in (deviations, noise, scale))
+        axes = be.cast(model.components, be.wide)
+        matrix = (axes.mT * (deviations**2 - noise**2)[..., None, :]) @ axes
+        matrix = matrix + noise[..., None] ** 2 * be.eye(width, be.wide)
+        return be.cast(matrix * scale[..., None] * scale[..., None, :], model.components.dtype)

@@ -1,0 +1,384 @@
+"""`PCAModel`: a fitted PCA. The mathematics is in the modules that it calls."""
+
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anypca import _analysis, _density, _storage
+from anypca._analysis import Outliers
+from anypca._arrays import ARRAYS, FACTS, ModelArrays
+from anypca._backends import HOST, Array, Backend, backend_at, backend_of
+from anypca._options import Options
+from anypca._projection import Projection
+from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
+from anypca._solvers.spectrum import Wanted
+from anypca._sources.whole import safe_inverse, safe_root
+from anypca._summary import Summary, summarise
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PCAModel(ModelArrays):
+    """A fitted PCA, as `anypca.fit` and `anypca.load` return it. It is immutable.
+
+    Its arrays have the library and device of the data. For a stack they have its leading axes too.
+
+    Attributes
+    ----------
+    components : array of shape (k, d)
+        Orthonormal axes, by falling variance. The largest entry of each is positive.
+    singular_values, explained_variance, explained_variance_ratio : array of shape (k,)
+    noise_variance : array of shape ()
+    mean, scale : array of shape (d,)
+    n_samples, n_features, n_components : int
+    feature_names : tuple of str or None
+    report : Report
+
+    Examples
+    --------
+    >>> import anypca
+    >>> model = anypca.fit([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], 1)
+    >>> model.components.round(3)
+    array([[0.6, 0.8]])
+    >>> model.transform([[6.0, 8.0]]).round(3)
+    array([[5.]])
+    """
+
+    def __repr__(self) -> str:
+        stack = tuple(self.components.shape[:-2])
+        return (
+            f"PCAModel(n_components={self.n_components}, n_features={self.n_features}, "
+            f"n_samples={self.n_samples}, {f'stack={stack}, ' if stack else ''}"
+            f"{self.components.dtype}, {backend_of(self.components)})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return assemble, ({name: getattr(self, name) for name in ARRAYS + FACTS},)
+
+    def _with(self, **changes: Any) -> "PCAModel":
+        return assemble({name: getattr(self, name) for name in ARRAYS + FACTS} | changes)
+
+    def _score_names(self) -> tuple[str, ...] | None:
+        return self.feature_names if self.whiten == "zca" else component_names(self.n_components)
+
+    def transform(self, X: Any, *, out: Any = None, progress: bool = False) -> Any:
+        """Project rows on the components.
+
+        Parameters
+        ----------
+        X : array of shape (..., d), sparse matrix, table, HDF5, zarr or Dask array
+            A table's columns are matched by name.
+        out : writable array of shape (n, k), optional
+            Receives the result block by block: a memory map, HDF5 or zarr array, for instance.
+        progress : bool
+            Show a progress bar.
+
+        Returns
+        -------
+        array of shape (..., k), or (..., d) with ``whiten="zca"``
+            In the library, device and float dtype of `X`. A table gives a table with the same
+            index, and a Dask array a lazy one.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[0.0], [2.0]]).transform([[5.0]])
+        array([[4.]])
+        """
+        if type(X) is np.ndarray and X.ndim == 2 and X.size <= SMALL_CELLS and out is None:
+            # Serving a few rows: everything but the product was checked on an earlier call.
+            ready = self._prepared.get(X.dtype.type)
+            if ready and type(self.components) is np.ndarray and self.components.shape[1:] == X.shape[1:]:
+                with HOST.guard():
+                    return ready.transform(X, 0, False)
+        scores, given = over_rows(self, Projection.transform, X, out=out, progress=progress)
+        if out is not None or given.table_library is None:
+            return scores
+        return labelled(scores, given, X, self._score_names())
+
+    def inverse_transform(self, Z: Any, *, out: Any = None, progress: bool = False) -> Any:
+        """Rebuild rows from their scores, undoing whitening, scaling and centring.
+
+        Parameters
+        ----------
+        Z : array of shape (..., k), or (..., d) with ``whiten="zca"``
+        out, progress
+            As for `transform`.
+
+        Returns
+        -------
+        array of shape (..., d)
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[0.0], [2.0]]).inverse_transform([[4.0]])
+        array([[5.]])
+        """
+        width = self.n_features if self.whiten == "zca" else self.n_components
+        names = self._score_names() if hasattr(Z, "columns") else None
+        if names and set(names) != set(map(str, Z.columns)) and self.whiten != "zca":
+            names = None  # Scores under other names are taken in the order given.
+        rows, given = over_rows(
+            self, Projection.inverse_transform, Z, width=width, names=names, out=out, progress=progress
+        )
+        return rows if out is not None else labelled(rows, given, Z, self.feature_names)
+
+    def score_samples(self, X: Any) -> Any:
+        """Return each row's log density under probabilistic PCA, without a d x d matrix.
+
+        Where the model has null directions, the density is that on its support.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-1.0], [0.0], [1.0]]).score_samples([[0.0]]).round(4)
+        array([-0.9189])
+        """
+        return labelled(*over_rows(self, _density.log_likelihood, X, narrow=False), X, "score")
+
+    def covariance(self) -> Array:
+        """Return the model's (d, d) covariance in the data's units. Whitening does not change it.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-2.0], [0.0], [2.0]]).covariance().round(6)
+        array([[4.]])
+        """
+        return _density.covariance(self, inverse=False)
+
+    def precision(self) -> Array:
+        """Return the inverse of `covariance`, on its support if it is singular.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-2.0], [0.0], [2.0]]).precision().round(6)
+        array([[0.25]])
+        """
+        return _density.covariance(self, inverse=True)
+
+    def truncate(self, n_components: int | float) -> "PCAModel":
+        """Return the model of the first components: a count, or a fraction of the variance.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[0.0, 1.0], [3.0, 4.0], [6.0, 8.0]]).truncate(0.9).n_components
+        1
+        """
+        be, xp = backend_of(self.components), self._xp
+        count = Options(n_components).n_components
+        with be.guard():
+            if isinstance(count, float):
+                _analysis.refuse_stack(self, "A fraction")
+                shares = be.cast(be.detach(self.explained_variance_ratio), be.wide)
+                count = Wanted(self.n_features, count).among(xp, shares)
+            if not isinstance(count, int) or count > self.n_components:
+                raise ValueError(
+                    f"Cannot truncate {self.n_components} components to {n_components!r}. Pass a "
+                    "count or a fraction within the model's, or fit again with more."
+                )
+            dropped = xp.concat([self.deviations[..., count:], self.leftover[..., None]], axis=-1)
+            unit = be.detach(xp.max(dropped, axis=-1, keepdims=True))
+            squares = (dropped * safe_inverse(xp, unit)) ** 2
+            total, fixed = xp.sum(squares, axis=-1), be.detach(squares)
+            spread = xp.sum(fixed[..., :-1] ** 2, axis=-1) + fixed[..., -1] ** 2 / self.leftover_dof
+            return self._with(
+                components=self.components[..., :count, :] * 1,
+                deviations=self.deviations[..., :count] * 1,
+                leftover=safe_root(xp, total) * unit[..., 0],
+                leftover_dof=xp.where(spread > 0, be.detach(total) ** 2 * safe_inverse(xp, spread), 1.0),
+            )
+
+    def to(self, like: Any) -> "PCAModel":
+        """Return the model in another library, on another device or in another precision.
+
+        Parameters
+        ----------
+        like : array, torch device or its name, or CuPy device
+            A floating-point array sets the precision too; half gives float32. Within torch or
+            JAX, gradients keep flowing.
+
+        Examples
+        --------
+        >>> import anypca, numpy as np
+        >>> anypca.fit([[0.0], [2.0]]).to(np.zeros(1, np.float32)).components.dtype
+        dtype('float32')
+        """
+        owner, be = backend_of(self.components), backend_at(like)
+        arrays = {name: be.adopt(getattr(self, name), owner) for name in ARRAYS}
+        dtype = getattr(like, "dtype", None)
+        if dtype is not None and be.is_floating(dtype):
+            with be.guard():
+                arrays = {name: be.cast(x, be.working_dtype(dtype)) for name, x in arrays.items()}
+        return self._with(**arrays)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to exactly this path, atomically, as a versioned ``.npz`` without pickle.
+
+        See Also
+        --------
+        anypca.load : Has an example.
+        """
+        _storage.write(self, path)
+
+    def summary(self) -> Summary:
+        """Return the table of variance, percent and cumulative percent.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-3.0, 1.0], [0.0, -2.0], [3.0, 1.0]]).summary()
+        component  variance  percent  cumulative
+              PC1         9    75.00       75.00
+              PC2         3    25.00      100.00
+        """
+        _analysis.refuse_stack(self, "summary")
+        return summarise(self)
+
+    def _by_variable(self, table: Callable[[ModelArrays], Array], prefix: str = "PC") -> Any:
+        be = backend_of(self.components)
+        with be.guard():
+            values = table(self)
+        if be is not HOST or self.table_library is None or self.feature_names is None:
+            return values
+        from anypca._sources.frames import labelled_frame
+
+        columns = dict(zip(component_names(self.n_components, prefix), values.T, strict=True))
+        return labelled_frame(columns, "variable", self.feature_names, self.table_library)
+
+    def _by_row(self, function: RowFunction, X: Any, prefix: str = "PC") -> Any:
+        values, given = over_rows(self, function, X, narrow=False)
+        return labelled(values, given, X, component_names(self.n_components, prefix))
+
+    def loadings(self) -> Any:
+        """Return each axis times its standard deviation, shape (d, k).
+
+        With ``scale=True`` these are the correlations of the variables with the components. A
+        model fitted on a table returns a table here and in the other (d, k) methods.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], 1).loadings().round(3).T
+        array([[3., 4.]])
+        """
+        return self._by_variable(_analysis.loadings)
+
+    def contributions(self, X: Any = None) -> Any:
+        """Return the percent of each component due to each variable (d, k), or row of `X` (n, k).
+
+        A row counts with weight 1, so the rows of an unweighted fit sum to 100.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], 1).contributions().round(3).T
+        array([[36., 64.]])
+        """
+        if X is None:
+            return self._by_variable(_analysis.variable_contributions)
+        return self._by_row(_analysis.row_contributions, X)
+
+    def cos2(self, X: Any = None) -> Any:
+        """Return the share of each variable (d, k), or row of `X` (n, k), that each component shows.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-3.0, 1.0], [0.0, -2.0], [3.0, 1.0]], 1).cos2([[3.0, 1.0]]).round(3)
+        array([[0.9]])
+        """
+        if X is None:
+            return self._by_variable(lambda model: _analysis.correlations(model) ** 2)
+        return self._by_row(_analysis.row_cos2, X)
+
+    def varimax(self, X: Any = None, *, normalize: bool = True) -> Any:
+        """Return the loadings rotated to simple structure (d, k), or the matching scores (n, k).
+
+        Parameters
+        ----------
+        X : rows, optional
+            If given, return their standardised, rotated scores.
+        normalize : bool
+            Give each variable the same say (Kaiser normalisation), as R does.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.fit([[-3.0, 1.0], [0.0, -2.0], [3.0, 1.0]]).varimax().round(3).diagonal()
+        array([3.   , 1.732])
+        """
+        owner = backend_of(self.components)
+        with owner.guard():
+            rotation = _analysis.varimax_rotation(self, normalize)
+        if X is None:
+            return self._by_variable(lambda model: _analysis.loadings(model) @ rotation, "RC")
+
+        def rotated(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+            turn = projection.be.cast(projection.be.adopt(rotation, owner), projection.dtype)
+            return _analysis.standard_scores(projection, data, first, bulk) @ turn
+
+        return self._by_row(rotated, X, "RC")
+
+    def outliers(self, X: Any, alpha: float = 0.05) -> Outliers:
+        """Return Hotelling's T² and the Q residual of each row, with their limits.
+
+        Parameters
+        ----------
+        X : rows of shape (n, d)
+        alpha : float
+            The share of clean, Gaussian rows that should exceed each limit.
+
+        Examples
+        --------
+        >>> import anypca, numpy as np
+        >>> X = np.random.default_rng(0).normal(size=(500, 3)) * [5, 1, 1]
+        >>> anypca.fit(X, 1).outliers([[1, 0, 0], [30, 0, 0], [0, 6, 0]], alpha=0.01).flagged
+        array([False,  True,  True])
+        """
+        _analysis.refuse_stack(self, "outliers")
+        with backend_of(self.components).guard():
+            limits = _analysis.control_limits(self, alpha)
+        both, given = over_rows(self, _analysis.t2_and_q, X, narrow=False)
+        return Outliers(labelled(both[..., 0], given, X, "t2"), labelled(both[..., 1], given, X, "q"), *limits)
+
+
+def assemble(fields: dict[str, Any]) -> PCAModel:
+    """Make a model whose arrays are read-only and that passes through function transforms."""
+    be: Backend = backend_of(fields["components"])
+    be.register_container(PCAModel, ARRAYS, FACTS)
+    return PCAModel(**fields | {name: be.freeze(fields[name]) for name in ARRAYS})
+
+
+def load(path: str | os.PathLike[str]) -> PCAModel:
+    """Read a model written by `PCAModel.save`.
+
+    Parameters
+    ----------
+    path : str or path
+
+    Returns
+    -------
+    PCAModel
+        With NumPy arrays, whichever library saved it. Move it with `PCAModel.to`.
+
+    Raises
+    ------
+    ValueError
+        If the file is cut short, damaged, foreign or from a newer anypca.
+
+    Examples
+    --------
+    >>> import anypca, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     anypca.fit([[0.0], [2.0]]).save(f"{folder}/model.npz")
+    ...     anypca.load(f"{folder}/model.npz").mean
+    array([1.])
+    """
+    return assemble(_storage.read(path))

@@ -1,0 +1,231 @@
+"""`Moments`: all that PCA needs to know of some rows, in a form that adds up."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anypca._backends import Array, Backend, backend_at
+from anypca._options import check_choice
+from anypca._sources import as_source
+from anypca._sources.base import Request, Source, add, progress_bar
+from anypca._sources.batches import length_of, open_batch, refuse_other_width
+from anypca._sources.faults import refuse_bad_cells
+from anypca._sources.inputs import refuse_non_matrix
+from anypca._sources.memory import DenseSource
+from anypca._statistics import Statistics
+
+#: The widest square matrix that is ever formed: 2 GB in float64.
+MAX_SQUARE = 16_384
+#: Smaller batches wait for company, because each merge costs a pass over the square matrix.
+_SMALL_BATCH = 512
+_MAX_WAITING = 256
+
+
+def refuse_too_wide(width: int) -> None:
+    if width > MAX_SQUARE:
+        raise ValueError(
+            f"One pass over {width} columns needs a {width} x {width} matrix "
+            f"({8 * width**2 / 1e9:.1f} GB); the limit is {MAX_SQUARE} columns. Give fit or "
+            "fit_batches a count of components and data that can be read again: a list of batches, "
+            "a DataLoader, or a memory map, HDF5, zarr or Dask array."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Moments:
+    """Count, mean and scatter matrix of a set of rows.
+
+    Make them with `Moments.of`, merge them with ``+`` or `sum`, and pass them to `anypca.fit`.
+    They are immutable and picklable, and their size does not grow with the rows.
+
+    Attributes
+    ----------
+    n_features : int
+    feature_names : tuple of str or None
+
+    Examples
+    --------
+    >>> import anypca
+    >>> moments = anypca.Moments.of([[0.0, 1.0]]) + anypca.Moments.of([[2.0, 1.0], [4.0, 1.0]])
+    >>> anypca.fit(moments, 1).explained_variance.round(6)
+    array([4.])
+    """
+
+    n_features: int
+    feature_names: tuple[str, ...] | None
+    _table_library: str | None
+    _be: Backend
+    _home: Backend
+    _single: bool
+    _gaps: bool
+    _summed: Statistics | None = None
+    _waiting: tuple[Array, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        sample_weight: Any = None,
+        *,
+        missing: str = "raise",
+        device: Any = None,
+        progress: bool = False,
+    ) -> "Moments":
+        """Sum up rows in one pass.
+
+        Parameters
+        ----------
+        X : array, sparse matrix or table of shape (n, d)
+            Any number of rows, even none. No gradient flows through moments.
+        sample_weight : array of shape (n,), optional
+        missing : {"raise", "mean"}
+            With "mean", a missing cell takes its column's mean over all moments finally merged.
+        device : optional
+            Where to compute, as for `anypca.fit`.
+        progress : bool
+            Show a progress bar.
+
+        Returns
+        -------
+        Moments
+        """
+        return moments_of(X, sample_weight, missing, device, progress)
+
+    @property
+    def n_samples(self) -> int:
+        """The number of rows, a whole weight counting as that many."""
+        waiting = sum(batch.shape[0] for batch in self._waiting)
+        return int(waiting + (self._summed.count.n_samples if self._summed else 0))
+
+    def __repr__(self) -> str:
+        return f"Moments(n_samples={self.n_samples}, n_features={self.n_features})"
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not isinstance(other, Moments):
+            return NotImplemented
+        refuse_other_width(other.n_features, self.n_features)
+        if not self._home.same_place(other._home):
+            raise TypeError(
+                f"Cannot merge data of {self._home} with data of {other._home}. Move the batches "
+                "to one place, or pass device=."
+            )
+        if not (self._summed or self._waiting):
+            return other
+        if not (other._summed or other._waiting):
+            return self
+        if self.feature_names and other.feature_names not in (None, self.feature_names):
+            other = other._in_order(self.feature_names)
+        merged = replace(
+            self if self.feature_names else other,
+            _single=self._single and other._single,
+            _gaps=self._gaps or other._gaps,
+            _summed=add(self._summed, other._summed),
+            _waiting=self._waiting + other._waiting,
+        )
+        rows = sum(batch.shape[0] for batch in merged._waiting)
+        full = rows >= 4 * _SMALL_BATCH or len(merged._waiting) >= _MAX_WAITING
+        return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
+
+    def __radd__(self, other: int) -> "Moments":
+        return self if other == 0 else NotImplemented  # The start value of `sum`.
+
+    def _in_order(self, names: tuple[str, ...]) -> "Moments":
+        from anypca._sources.frames import column_order
+
+        order = self._be.from_numpy(np.asarray(column_order(self.feature_names or (), names)))
+        found = self._statistics()
+        return replace(self, feature_names=names, _summed=found and found.take(order), _waiting=())
+
+    def _statistics(self) -> Statistics | None:
+        if not self._waiting:
+            return self._summed
+        be = self._be
+        with be.guard(self.n_features * _SMALL_BATCH):
+            waiting = _measure(DenseSource(be, be.xp.concat(self._waiting)), self._gaps)
+        merged: Statistics = add(self._summed, waiting)
+        return merged
+
+
+def _measure(source: Source, gaps: bool) -> Statistics | None:
+    # Nothing can be read again and the options are not yet known, so this is the careful way.
+    return source.statistics(Request(source.be.wide, scatter=True, gaps=gaps, each_column=True))
+
+
+def moments_of(
+    X: Any,
+    weights: Any,
+    missing: str,
+    device: Any = None,
+    progress: bool = False,
+    names: tuple[str, ...] | None = None,
+) -> Moments:
+    """Do the work of `Moments.of`, taking a table's columns in the order of `names`."""
+    if missing == "em":
+        raise ValueError(
+            "missing='em' reads the data many times, which a stream cannot give. Use "
+            "missing='mean', or pass the whole data or a list of batches."
+        )
+    check_choice("missing", missing, ("raise", "mean"))
+    given, gaps = open_batch(X, names), missing == "mean"
+    refuse_non_matrix(given.data.shape)
+    rows, width = given.data.shape
+    refuse_too_wide(width)
+    target = None if device is None else backend_at(device)
+    be, summed = target or given.be, None
+    waiting: tuple[Array, ...] = ()
+    with be.guard(rows * width * (rows >= _SMALL_BATCH or weights is not None)):
+        source = as_source(given, weights, target)
+        source.progress = progress
+        if rows and rows < _SMALL_BATCH and isinstance(source, DenseSource) and weights is None:
+            copy = be.xp.astype(source.data[...], source.dtype, copy=True)
+            if not bool(be.xp.all(be.xp.isfinite(copy))):
+                refuse_bad_cells(be, copy, gaps, names=given.names)
+            waiting = (copy,)
+        elif source.count.weight:
+            summed = _measure(source, gaps)
+    single, home = source.dtype == be.xp.float32, target or given.home
+    return Moments(width, given.names, given.table_library, be, home, single, gaps, summed, waiting)
+
+
+def sum_batches(
+    batches: Iterable[tuple[Any, int, Any]], missing: str, device: Any, progress: bool
+) -> Moments:
+    """Return the moments of batches, each given with its first row's index and its weights."""
+    total: Moments | None = None
+    with progress_bar(progress, "PCA", None, "rows") as advance:
+        for index, (batch, start, weights) in enumerate(batches):
+            try:
+                names = total.feature_names if total else None
+                part = moments_of(batch, weights, missing, device, names=names)
+                total = total + part if total else part
+            except ValueError as error:
+                raise ValueError(f"In batch {index}, which starts at row {start}: {error}") from None
+            if advance:
+                advance(length_of(batch))
+    assert total is not None
+    return total
+
+
+class MomentsSource(Source):
+    """Moments as the solvers' source: a scatter matrix with no rows behind it."""
+
+    has_rows = has_columns = False
+    prefers_wide = True
+    passes = 1
+
+    def __init__(self, moments: Moments) -> None:
+        be, self.found = moments._be, moments._statistics()
+        shape = (self.found.count.rows if self.found else 0, moments.n_features)
+        super().__init__(be, shape, be.xp.float32 if moments._single else be.wide)
+        self.names, self.local_cells = moments.feature_names, moments.n_features**2
+        if self.found:
+            self.count = self.found.count
+        self.home, self.table_library = moments._home, moments._table_library
+
+    def statistics(self, request: Request) -> Statistics:
+        assert self.found is not None
+        if self.found.present is not None and not request.gaps:
+            raise ValueError("These moments have missing cells (NaN); fit them with missing='mean'.")
+        return replace(self.found, scatter=self.be.xp.asarray(self.found.scatter, copy=True))

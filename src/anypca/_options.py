@@ -1,0 +1,88 @@
+"""What the user asked for, checked once."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+NComponents: TypeAlias = int | float | Literal["mle", "threshold"] | None
+Whiten: TypeAlias = bool | Literal["zca"]
+
+SOLVERS = ("auto", "covariance", "gram", "krylov", "svd", "randomized")
+
+
+class Sketch(NamedTuple):
+    """Settings of the randomized solver."""
+
+    oversamples: int = 10
+    iterations: int | None = None
+    orthogonalise: bool = True
+
+
+def is_whole(value: Any) -> bool:
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
+
+
+@dataclass(slots=True)
+class Options:
+    """The options of `anypca.fit`."""
+
+    n_components: Any = None
+    center: bool = True
+    scale: bool = False
+    whiten: Whiten = False
+    missing: str = "raise"
+    solver: str = "auto"
+    tol: float | None = None
+    seed: int = 0
+    sketch: Sketch = Sketch()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        check_choice("center", self.center, (True, False))
+        check_choice("scale", self.scale, (True, False))
+        check_choice("whiten", self.whiten, (True, False, "zca"))
+        check_choice("missing", self.missing, ("raise", "mean", "em"))
+        check_choice("solver", self.solver, SOLVERS)
+        if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
+            raise ValueError(f"tol must be None or a number from 0 up; got {self.tol!r}.")
+        if not is_whole(self.seed) or self.seed < 0:
+            raise ValueError(f"seed must be a whole number from 0 up; got {self.seed!r}.")
+        wanted = self.n_components
+        if is_whole(wanted) and wanted >= 0:
+            self.n_components = int(wanted)
+        elif isinstance(wanted, float | np.floating) and 0 < wanted < 1:
+            self.n_components = float(wanted)
+        elif not (wanted is None or (isinstance(wanted, str) and wanted in ("mle", "threshold"))):
+            raise ValueError(
+                "n_components must be a count, a fraction strictly between 0 and 1, 'mle', "
+                f"'threshold', or None for all; got {wanted!r}."
+            )
+
+    @property
+    def fraction(self) -> float | None:
+        return self.n_components if isinstance(self.n_components, float) else None
+
+    @property
+    def fixed_count(self) -> bool:
+        """Whether the number of components is known without looking at the data."""
+        return self.n_components is None or isinstance(self.n_components, int)
+
+    def count(self, n_samples: int, n_features: int) -> int:
+        """Return the most components that may be kept, or refuse a request for more."""
+        most = min(n_samples, n_features)
+        if not isinstance(self.n_components, int):
+            return most
+        if self.n_components > most:
+            raise ValueError(
+                f"n_components={self.n_components} must be between 0 and "
+                f"min(n_samples, n_features)={most}. Ask for fewer, or pass None for all."
+            )
+        return self.n_components

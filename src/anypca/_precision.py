@@ -1,0 +1,48 @@
+"""The accuracy promise and the rounding model, as numbers."""
+
+from typing import Any, NamedTuple
+
+
+class Precision(NamedTuple):
+    """What one floating-point format promises and what it can hold."""
+
+    bytes: int
+    eps: float
+    #: A singular value is right to ``relative * itself + absolute * the largest``.
+    relative: float
+    absolute: float
+    #: Relative error of an entry of a cross product. It is well above `eps` because repeated
+    #: values, as in one-hot or image data, round the same way each time.
+    product_error: float
+    #: Entries of an axis that are this close count as equally large when its sign is chosen.
+    sign_tie: float
+    #: Sums of squares within this range neither overflow nor lose digits to underflow.
+    smallest_square: float
+    largest_square: float
+    #: Columns are rescaled by powers of two up to this exponent.
+    max_exponent: int
+
+    @property
+    def floor(self) -> float:
+        """Singular values under this share of the largest are null."""
+        return 0.9 * self.absolute
+
+    def slack(self, value: Any, largest: Any) -> Any:
+        """Return how far off a singular value may be."""
+        return self.relative * value + self.absolute * largest
+
+    def square_slack(self, square: Any, largest_square: Any) -> Any:
+        """Return how far off an eigenvalue may be."""
+        value = abs(square) ** 0.5
+        slack = self.slack(value, largest_square**0.5)
+        return slack * (2 * value + slack)
+
+    def trusts_leftover(self, leftover: Any, eps: float) -> Any:
+        """Tell whether the discarded share of variance survives its subtraction from the total."""
+        return 20 * self.relative * leftover >= eps
+
+
+SINGLE = Precision(4, 2.0**-23, 5e-5, 1e-6, 2e-6, 2e-4, 1e-22, 1e32, 120)
+DOUBLE = Precision(8, 2.0**-52, 1e-9, 1e-12, 4e-15, 1e-7, 1e-200, 1e200, 1000)
+#: A scatter matrix that cannot be refined against the rows resolves only half the digits.
+ONE_PASS_DOUBLE = DOUBLE._replace(absolute=1e-7)

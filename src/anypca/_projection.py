@@ -1,0 +1,135 @@
+"""The maps between rows and scores, prepared once for a backend and a dtype."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+from anypca._arrays import ModelArrays
+from anypca._backends import Array, Backend, DType
+from anypca._solvers import em
+from anypca._sources.cells import Sparse, cast, filled, mapped, shifted
+from anypca._sources.faults import refuse_bad_cells
+from anypca._sources.whole import safe_inverse
+
+
+class Projection:
+    """Functions of a block of rows, dense or sparse. `first` is the block's place, for errors."""
+
+    def __init__(self, be: Backend, model: ModelArrays, dtype: DType, checked: bool) -> None:
+        self.be, self.model, self.dtype, self.checked = be, model, dtype, checked
+        self.axes = be.cast(model.components, dtype)
+        self.mean, self.scale = self.as_row(model.mean, None), self.as_row(model.scale, dtype)
+        self.deviations = self.as_row(model.deviations, dtype)
+        self.origin = be.cast(self.mean, dtype)
+        self.plain = (self.axes / self.scale if model.scaled else self.axes).mT
+        self.weights = self.plain
+        if model.whiten:
+            self.weights = self.plain * safe_inverse(be.xp, self.deviations)
+
+    def as_row(self, vector: Array, dtype: DType | None) -> Array:
+        """Shape one vector per model so that it broadcasts over that model's rows."""
+        vector = vector if dtype is None else self.be.cast(vector, dtype)
+        return vector if vector.ndim == 1 else vector[..., None, :]
+
+    @cached_property
+    def mean_is_mild(self) -> bool:
+        """Whether subtracting the mean after the product keeps the scores accurate."""
+        xp, precision = self.be.xp, self.be.precision(self.dtype)
+        rounding = 0.5 * precision.eps * (xp.abs(self.origin) @ xp.abs(self.plain))
+        return bool(xp.all(rounding <= precision.relative * self.deviations))
+
+    @cached_property
+    def sparse_origin(self) -> Array:
+        xp = self.be.xp
+        return xp.where(xp.abs(self.mean) > self.model.column_std, self.origin, 0.0)
+
+    def _product(self, data: Any, weights: Array, bulk: bool) -> Array:
+        be, origin = self.be, self.origin
+        if isinstance(data, Sparse):
+            origin = self.sparse_origin
+            scores = shifted(be, data, origin) @ weights
+        elif bulk and self.mean_is_mild:
+            scores = be.cast(data, self.dtype) @ weights
+            scores -= origin @ weights
+            return scores
+        else:
+            scores = be.shifted(data, origin) @ weights
+            if self.mean.dtype == self.dtype:
+                return scores
+        return scores + be.cast(origin - self.mean, self.dtype) @ weights
+
+    def scores(self, data: Any, first: int, weights: Array, bulk: bool = False) -> tuple[Array, Any]:
+        """Return the centred data times `weights`, and the data with any gaps filled."""
+        be, gaps = self.be, self.model.missing != "raise"
+        if self.checked:
+            # A bad cell shows in its row's scores, which are far fewer.
+            scores = self._product(data, weights, bulk)
+            if weights.shape[-1] and math.isfinite(be.total(scores)):
+                return scores, data
+            table = data if data.ndim == 2 else be.xp.reshape(data, (-1, data.shape[-1]))
+            refuse_bad_cells(be, table, gaps, first, self.model.feature_names)
+        data = self._completed(cast(be, data, self.dtype)) if gaps else data
+        return self._product(data, weights, bulk), data
+
+    def _completed(self, data: Any) -> Any:
+        be, xp, model = self.be, self.be.xp, self.model
+        if model.missing == "mean" or not model.n_components:
+            return filled(be, data, self.as_row(model.column_mean, self.dtype))
+        if isinstance(data, Sparse):
+            return xp.concat([self._completed(run) for _, run in data.dense_runs()])
+        rows = xp.reshape(data, (-1, data.shape[-1]))
+        expected = [self._expected(rows[run, :]) for run in em.runs(rows.shape[0], model.n_components)]
+        return xp.where(xp.isnan(data), xp.reshape(xp.concat(expected), data.shape), data)
+
+    def _expected(self, rows: Array) -> Array:
+        """Return what each cell is expected to be, given the observed cells of its row."""
+        be, xp, model = self.be, self.be.xp, self.model
+        deviations = be.cast(model.deviations, be.wide)
+        unit = xp.where(deviations[0] > 0, deviations[0], 1.0)
+        noise, scale = (be.cast(model.noise_deviation, be.wide) / unit) ** 2, unit * self.scale
+        sizes = xp.sqrt(xp.abs((deviations / unit) ** 2 - noise))
+        loadings, seen = be.cast(model.components, be.wide) * sizes[:, None], ~xp.isnan(rows)
+        centred = xp.where(seen, be.cast(rows, be.wide) - self.mean, 0.0) / scale
+        noise = noise + em.least_noise(be)
+        scores, _ = em.posterior(be, centred, be.cast(seen, be.wide), loadings, noise)
+        return be.cast(scores @ loadings * scale + self.mean, self.dtype)
+
+    def transform(self, data: Any, first: int, bulk: bool) -> Array:
+        scores, _ = self.scores(data, first, self.weights, bulk)
+        return scores @ self.axes if self.model.whiten == "zca" else scores
+
+    def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
+        be = self.be
+        scores = cast(be, data, self.dtype)
+        if self.checked and not isinstance(data, Sparse) and not math.isfinite(be.total(scores)):
+            refuse_bad_cells(be, be.xp.reshape(scores, (-1, scores.shape[-1])), False, first)
+        if self.model.whiten == "zca":
+            scores = scores @ self.axes.mT
+        axes = self.axes * self.model.deviations[..., None] if self.model.whiten else self.axes
+        rows = scores @ be.cast(axes * self.scale if self.model.scaled else axes, self.dtype)
+        rows += self.origin
+        return rows
+
+    def mahalanobis(self, scores: Array) -> Array:
+        """Return the squared length of unwhitened scores, in standard deviations."""
+        white = scores * safe_inverse(self.be.xp, self.deviations)
+        return self.be.xp.vecdot(white, white)
+
+    def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:
+        """Return unwhitened scores, and each row's squared distance from them in `unit`."""
+        be, xp = self.be, self.be.xp
+        scores, data = self.scores(data, first, self.plain)
+        per_unit = safe_inverse(xp, self.as_row(unit[..., None], self.dtype))
+        if not isinstance(data, Sparse):
+            rows = be.shifted(data, self.origin)
+            if self.mean.dtype != self.dtype:
+                rows = rows + be.cast(self.origin - self.mean, self.dtype)
+            rows = ((rows / self.scale if self.model.scaled else rows) - scores @ self.axes) * per_unit
+            return scores, xp.vecdot(rows, rows)
+        # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
+        factor, origin = be.cast(per_unit / self.scale, be.wide), be.cast(self.sparse_origin, be.wide)
+        rows = mapped(be, shifted(be, data, origin), xp.multiply, factor)
+        offset, axes = (self.mean - origin) * factor, be.cast(self.axes, be.wide)
+        lengths = mapped(be, rows, xp.square) @ xp.ones_like(offset) - 2 * (rows @ offset) + offset @ offset
+        along = rows @ axes.T - axes @ offset
+        return scores, be.cast(xp.abs(lengths - xp.vecdot(along, along)), self.dtype)

@@ -1,0 +1,139 @@
+"""Applies a function of rows to any input, and hands the result back in the same kind."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from anypca._arrays import ARRAYS, ModelArrays
+from anypca._backends import HOST, Array, backend_of
+from anypca._projection import Projection
+from anypca._sources import as_source
+from anypca._sources.base import Block
+from anypca._sources.batches import refuse_other_width
+from anypca._sources.inputs import Input, open_input
+
+#: Takes the projection, a block, the index of its first row, and whether it is one of many.
+RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
+
+#: Up to this many cells are done at once, without threads.
+SMALL_CELLS = 2**16
+
+
+def component_names(count: int, prefix: str = "PC") -> tuple[str, ...]:
+    return tuple(f"{prefix}{number}" for number in range(1, count + 1))
+
+
+def host_projection(model: ModelArrays, dtype: Any) -> Projection:
+    """Return the projection for host memory, which is made once per dtype."""
+    projection: Projection | None = model._prepared.get(dtype)
+    if projection is None:
+        owner = backend_of(model.components)
+        on_host = replace(model, **{name: owner.to_numpy(getattr(model, name)) for name in ARRAYS})
+        with HOST.guard():
+            projection = model._prepared[dtype] = Projection(HOST, on_host, dtype, checked=True)
+    return projection
+
+
+def over_rows(
+    model: ModelArrays,
+    function: RowFunction,
+    X: Any,
+    *,
+    width: int | None = None,
+    names: tuple[str, ...] | None = None,
+    out: Any = None,
+    progress: bool = False,
+    narrow: bool = True,
+) -> tuple[Array, Input]:
+    """Apply `function` to rows that have the model's columns, or this `width` and these `names`.
+
+    With `narrow`, half-precision input gives a half-precision result.
+    """
+    owner = backend_of(model.components)
+    tracked = owner.tracks_gradient(model.components)
+    given = open_input(X, model.feature_names if width is None else names, view=not tracked)
+    data, be, home = given.data, given.be, given.home
+    if not home.same_place(owner):
+        raise TypeError(
+            f"The model is for {owner}, but the input is {home}. Call model.to(like) with an array "
+            "of that kind, or move the input."
+        )
+    if not data.ndim:
+        raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")
+    refuse_other_width(data.shape[-1], model.n_features if width is None else width)
+    stacked, cells = model.components.ndim > 2, math.prod(data.shape)
+    if stacked:
+        _refuse_other_stack(model, given)
+    traced = be.is_traced(model.components) or (given.kind == "array" and be.is_traced(data))
+    dtype = be.working_dtype(data.dtype)
+    result_dtype = given.dtype if narrow and home.is_floating(given.dtype) else None
+    whole = given.kind == "array" and out is None
+    whole = whole and (tracked or traced or stacked or be.tracks_gradient(data) or (cells <= SMALL_CELLS and not progress))
+
+    with be.guard(cells if given.kind != "dask" else 0):
+        if be is HOST:
+            projection = host_projection(model, dtype)
+        else:  # Traced code may be out of the reach of `guard`, but nothing lowers float64.
+            exact = be.float32_is_exact and not traced
+            projection = Projection(be, model, dtype if exact else be.wide, checked=not traced)
+        if be is home and result_dtype is not None and be.xp.finfo(result_dtype).bits < 32:
+            dtype = result_dtype
+        if whole:
+            result = be.cast(function(projection, data[...], 0, False), dtype)
+        else:
+            result = _by_blocks(given, projection, function, dtype, out, progress)
+    if be is not home and out is None:
+        result = home.from_numpy(result)
+        result = result if result_dtype is None else home.cast(result, result_dtype)
+    return result, given
+
+
+def _by_blocks(
+    given: Input, projection: Projection, function: RowFunction, dtype: Any, out: Any, progress: bool
+) -> Any:
+    be, shape = given.be, given.data.shape
+    if len(shape) != 2 and given.kind == "array" and out is None:
+        given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
+    source = as_source(given)
+    source.progress = progress
+
+    def on_block(block: Block) -> Array:
+        return be.cast(function(projection, block.data, block.rows.start, True), dtype)
+
+    like = be.cast(function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype)
+    like, expected = like[:0, ...], (*shape[:-1], *like.shape[1:])
+    if out is not None:
+        floating = backend_of(out).is_floating(out.dtype)
+        if tuple(out.shape) != expected or not floating:
+            raise ValueError(
+                f"out must be a floating-point array of shape {expected}, "
+                f"not {out.dtype} of shape {tuple(out.shape)}."
+            )
+        if be is not given.home and backend_of(out) is not HOST:
+            return source.map_rows(lambda block: given.home.from_numpy(on_block(block)), like, out)
+    if not source.shape[0]:
+        return like if out is None else out
+    result = source.map_rows(on_block, like, out)
+    return result if len(shape) == 2 else be.xp.reshape(result, expected)
+
+
+def _refuse_other_stack(model: ModelArrays, given: Input) -> None:
+    stack, shape = tuple(model.components.shape[:-2]), tuple(given.data.shape)
+    sizes = zip(reversed(stack), reversed(shape[:-2]), strict=False)
+    if given.kind != "array" or len(shape) < 2 or any(a != b and 1 not in (a, b) for a, b in sizes):
+        raise ValueError(
+            f"This is a stack of {stack} models, which needs a dense array in memory of shape "
+            f"{(*stack, 'n', shape[-1])}; got {shape}."
+        )
+
+
+def labelled(values: Array, given: Input, X: Any, columns: tuple[str, ...] | str | None) -> Any:
+    """Return a table or a series with the rows' index if `X` was a table, else the array."""
+    if given.table_library is None:
+        return values
+    from anypca._sources.frames import row_frame, row_series
+
+    if isinstance(columns, str):
+        return row_series(values, columns, X)
+    return row_frame(values, columns or [f"x{index}" for index in range(values.shape[1])], X)

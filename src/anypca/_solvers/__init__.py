@@ -1,0 +1,119 @@
+"""From a source to a solution: plan, solve, and spend more if that was not enough."""
+
+import math
+import warnings
+
+import numpy as np
+
+from anypca._backends import DType
+from anypca._options import Options
+from anypca._solvers import cross_product, em, krylov, randomized, svd
+from anypca._solvers.orthogonal import null_directions, orthonormal
+from anypca._solvers.plan import Plan, Problem, plan
+from anypca._solvers.solution import Report, Solution, count_to_find, settled_leftover
+from anypca._solvers.spectrum import Imprecise, Spectrum, Stalled, Wanted
+from anypca._sources.base import Source
+from anypca._sources.centred import Centred
+from anypca._sources.weights import is_extreme, refuse_too_few
+
+SOLVERS = {
+    "covariance": cross_product.covariance,
+    "gram": cross_product.gram,
+    "svd": svd.solve,
+    "randomized": randomized.solve,
+}
+
+
+def solve(source: Source, options: Options) -> Solution:
+    be, (rows, width) = source.be, source.shape
+    refuse_too_few(source.count)
+    most = count_to_find(options, source.count, width)
+    if options.missing == "em":
+        _refuse_impossible_em(options, min(source.count.rows - 1, width))
+    wanted = Wanted(max(1, min(most, rows)), options.fraction)
+    double = source.dtype != be.xp.float32
+    facts = (source.has_rows, source.has_columns, source.fetch_cost, be.costs)
+    problem = Problem(rows, width, wanted, source.nonzeros, double, *facts)
+    chosen = plan(problem, options.solver)
+    dtype = _first_dtype(source, chosen.solver, options)
+    z = Centred(source, options, dtype, scatter=chosen.solver == "covariance")
+    while True:
+        try:
+            spectrum = _run(z, problem, chosen, options)
+            break
+        except Imprecise:
+            z = Centred(source, options, be.wide, scatter=chosen.solver == "covariance")
+        except Stalled as why:
+            if chosen.fallback is None:
+                raise np.linalg.LinAlgError(
+                    f"The Krylov solver stopped, as {why}. Pass a looser tol or another count."
+                ) from None
+            chosen = Plan(chosen.fallback, f"Krylov was tried first, but {why}")
+            if source.nonzeros is not None:
+                z = Centred(source, options, be.wide, scatter=chosen.solver == "covariance")
+    if options.missing == "em" and z.found.present is not None and z.max_rank:
+        spectrum = em.solve(z, spectrum, options)
+        chosen = Plan("em", f"cells are missing; {chosen.solver} gave the start")
+    count = most if options.fraction is None else spectrum.values.shape[0]
+    return _in_data_units(z, spectrum, count, chosen)
+
+
+def _first_dtype(source: Source, solver: str, options: Options) -> DType:
+    """Return float32 only where it is likely to be both enough and faster."""
+    be, (rows, width) = source.be, source.shape
+    direct = solver in ("covariance", "gram")
+    trivial = direct and rows * width * min(rows, width) < 10 * be.costs.call
+    careful = source.prefers_wide or is_extreme(source.count) or not be.float32_is_exact
+    careful = careful or solver == "svd" or options.missing == "em"
+    return be.wide if trivial or careful or (direct and source.nonzeros is not None) else source.dtype
+
+
+def _run(z: Centred, problem: Problem, chosen: Plan, options: Options) -> Spectrum:
+    if not z.max_rank:  # Every column is constant.
+        return Spectrum(z.be.full((1,), 0.0, z.dtype), z.be.full((1, problem.width), 0.0, z.dtype), 0, 0)
+    wanted = problem.wanted._replace(count=min(problem.wanted.count, z.max_rank))
+    if chosen.solver == "krylov":
+        return krylov.solve(z, wanted, options, problem.operator, chosen.budget)
+    return SOLVERS[chosen.solver](z, wanted, options)
+
+
+def _in_data_units(z: Centred, found: Spectrum, count: int, chosen: Plan) -> Solution:
+    """Set null components to 0, give them axes, and undo the normalisation."""
+    be, xp, floor, width = z.be, z.be.xp, z.source.promise.floor, z.source.shape[1]
+    values, largest = found.values, float(found.values[0])
+    rank = int(xp.count_nonzero(values > floor**2 * largest))
+    leftover, squares = found.leftover, found.leftover_squares
+    if not count:  # One component was found all the same, to know the spread of the rest.
+        rank, leftover, squares = 0, leftover + largest, squares + largest**2
+    deviations = xp.sqrt(be.cast(values[:rank], be.wide)) * z.gain
+    axes = found.axes[:rank, :]
+    if rank < count:
+        nulls = orthonormal(be, null_directions(be, rank, count, width, axes.dtype), axes)
+        axes, leftover = xp.concat([axes, nulls]), 0.0
+        deviations = xp.concat([deviations, be.full((count - rank,), 0.0, be.wide)])
+    others = max(1, z.max_rank - count)
+    leftover = settled_leftover(leftover, largest, floor, others)
+    dof = min(max(leftover**2 / squares, 1.0), others) if squares > 0 else 1.0
+    mean = z.mean
+    if found.mean_shift is not None:
+        mean = mean + found.mean_shift * (1.0 if z.found.unit is None else z.found.unit)
+    if not found.converged:
+        warnings.warn(
+            f"missing='em' did not converge in {em.MAX_ITERATIONS} iterations (last change "
+            f"{found.residual:.1e}). Ask for fewer components, drop nearly empty columns or raise tol.",
+            RuntimeWarning,
+            stacklevel=5,
+        )
+    report = Report(chosen.solver, chosen.reason, z.source.passes, found.residual, found.converged)
+    scalars = (be.full((), value, be.wide) for value in (math.sqrt(leftover) * z.gain, dof))
+    return Solution(axes, deviations, next(scalars), next(scalars), mean, z.std, z.count.n_samples, report)
+
+
+def _refuse_impossible_em(options: Options, most: int) -> None:
+    if not (isinstance(options.n_components, int) and 0 < options.n_components < most):
+        raise ValueError(
+            f"missing='em' needs n_components as a count from 1 to {most - 1}, so that some variance "
+            f"is left to estimate the noise; got {options.n_components!r}. Or use missing='mean'."
+        )
+    if not options.center:
+        raise ValueError("missing='em' estimates the means, so it needs center=True.")

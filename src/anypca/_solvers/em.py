@@ -1,0 +1,134 @@
+"""Missing cells: expectation-maximisation for probabilistic PCA (Tipping and Bishop, 1999).
+
+Each row's scores get a posterior from its observed cells, and each column is regressed on the
+scores of the rows that observe it. The noise variance regularises both. Re-standardising the
+scores after each step (parameter expansion) removes plain EM's slow drift in scale.
+"""
+
+import math
+from typing import NamedTuple
+
+from anypca._backends import Array, Backend
+from anypca._options import Options
+from anypca._solvers.spectrum import Spectrum
+from anypca._sources.base import Block, Walk, accumulate
+from anypca._sources.centred import Centred
+from anypca._sources.whole import safe_inverse
+
+MAX_ITERATIONS = 500
+DEFAULT_TOL = 1e-4
+
+
+class Factors(NamedTuple):
+    """Rows are ``mean + scores @ loadings``, plus noise of this variance in each cell."""
+
+    loadings: Array
+    mean: Array
+    noise: float
+
+
+def _outer_rows(be: Backend, rows: Array) -> Array:
+    return be.xp.reshape(rows[:, :, None] * rows[:, None, :], (rows.shape[0], -1))
+
+
+def posterior(be: Backend, centred: Array, seen: Array, loadings: Array, noise: Array) -> tuple[Array, Array]:
+    """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
+    xp, count = be.xp, loadings.shape[0]
+    information = xp.reshape(seen @ _outer_rows(be, loadings.T), (-1, count, count))
+    inverse = be.inverse_stack(information + noise * be.eye(count, loadings.dtype))
+    return xp.sum(inverse * (centred @ loadings.T)[:, None, :], axis=2), noise * inverse
+
+
+def runs(rows: int, count: int) -> list[slice]:
+    """Split rows so that their k x k matrices stay in the cache."""
+    step = max(256, 2**17 // (count + 1) ** 2)
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def least_noise(be: Backend) -> float:
+    """Return the share of the largest variance that keeps the posteriors well conditioned."""
+    return float(be.precision(be.wide).eps ** 0.75)
+
+
+def solve(z: Centred, start: Spectrum, options: Options) -> Spectrum:
+    """Improve on `start`, the fit with means in the gaps."""
+    be, xp, width = z.be, z.be.xp, z.source.shape[1]
+    count = start.axes.shape[0]
+    values = be.cast(start.values[:count], be.wide)
+    floor = least_noise(be) * float(values[0])
+    loadings = be.cast(start.axes, be.wide) * xp.sqrt(xp.abs(values))[:, None]
+    factors = Factors(loadings, xp.zeros_like(z.mean), max(start.leftover / (width - count), floor))
+    tol = DEFAULT_TOL if options.tol is None else options.tol
+    for _ in range(MAX_ITERATIONS):
+        previous = factors
+        factors, spread = _step(z, factors, floor)
+        change = _change(be, previous, factors, floor)
+        if change <= tol:
+            break
+    sizes, axes = be.svd(factors.loadings)
+    # The likelihood divides by n, and so does Z here; its normalisation holds the n / (n - 1).
+    noise = factors.noise if factors.noise > floor else 0.0
+    leftover = noise * (width - count)
+    shift = factors.mean * safe_inverse(xp, z.centring.factor * math.sqrt(z.count.weight))
+    squares = leftover**2 * max(spread, 1 / (width - count))
+    return Spectrum(sizes * sizes + noise, axes, leftover, squares, change, shift, change <= tol)
+
+
+def _change(be: Backend, old: Factors, new: Factors, floor: float) -> float:
+    """Return the largest relative change of the model's covariance along one of its axes."""
+    xp = be.xp
+    sizes, axes = be.svd(new.loadings)
+    before = (axes @ old.loadings.T) @ old.loadings + old.noise * axes
+    values = sizes * sizes + new.noise
+    moved = xp.linalg.vector_norm(before - values[:, None] * axes, axis=1)
+    return float(xp.max(moved / (values + 1e4 * floor)))
+
+
+def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
+    """Return the next factors, and half the squared variation of the rows' residuals."""
+    be, xp, centring, total = z.be, z.be.xp, z.centring, z.count.weight
+    (count, width), root = factors.loadings.shape, math.sqrt(total)
+
+    def terms(block: Block) -> tuple[Array, ...]:
+        cells = centring.explicit(block._replace(weights=None)) * root
+        observed, shares = be.cast(~xp.isnan(block.data), be.wide), block.row_weights(be, be.wide) / total
+        sums = None
+        for run in runs(cells.shape[0], count):
+            seen, share = observed[run, :], shares[run]
+            centred = (cells[run, :] - factors.mean) * seen
+            scores, covariances = posterior(be, centred, seen, factors.loadings, factors.noise)
+            seconds = _outer_rows(be, scores) + xp.reshape(covariances, (-1, count * count))
+            moments = xp.concat([seconds, scores], axis=1) * share[:, None]
+            misfit = (centred - scores @ factors.loadings) * seen
+            tally = seen @ xp.ones_like(factors.mean)
+            misfits = (misfit * misfit) @ xp.ones_like(factors.mean) / xp.where(tally > 0, tally, 1.0)
+            parts = (
+                seen.T @ moments,
+                xp.sum(moments, axis=0),
+                centred.T @ moments[:, count * count :],
+                share @ centred,
+                share @ (centred * centred),
+                xp.stack([share @ misfits, share @ (misfits * misfits)]),
+            )
+            sums = accumulate(be, sums, parts)
+        return tuple(sums or ())
+
+    walk = Walk(be.wide, width * count, dense=True)
+    by_column, overall, cross, sums, squares, misfits = z.source.sum(terms, walk)
+    # Regress each column on the scores, with an intercept.
+    present = z.found.observed() / total
+    centre = by_column[:, count * count :] / present[:, None]
+    design = by_column[:, : count * count] - present[:, None] * _outer_rows(be, centre)
+    cross = cross - sums[:, None] * centre
+    design = xp.reshape(design, (width, count, count))
+    design = design + 1e-3 * least_noise(be) * be.eye(count, be.wide)
+    slopes = xp.linalg.solve(design, cross[:, :, None])[:, :, 0]
+    unexplained = squares - sums * sums / present - xp.sum(slopes * cross, axis=1)
+    noise = max(float(xp.sum(unexplained) / xp.sum(present)), floor)
+    # Make the scores standard again.
+    mean_score = overall[count * count :]
+    covariance = xp.reshape(overall[: count * count], (count, count)) - mean_score[:, None] * mean_score
+    mean = factors.mean + sums / present + xp.sum(slopes * (mean_score - centre), axis=1)
+    loadings = (slopes @ xp.linalg.cholesky(covariance)).T
+    first, second = float(misfits[0]), float(misfits[1])
+    return Factors(loadings, mean, noise), 0.5 * (second / first**2 - 1) if first**2 else 0.0

@@ -1,0 +1,90 @@
+"""Batches from an iterable."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from anypca._backends import Backend, DType
+from anypca._sources.base import add
+from anypca._sources.chunked import Chunked
+from anypca._sources.faults import magnitudes
+from anypca._sources.inputs import Input, moved, open_input, refuse_non_matrix
+from anypca._sources.memory import Resident, resident
+from anypca._sources.weights import checked_weights
+
+
+def without_label(batch: Any) -> Any:
+    """Return x of the ``(x, label)`` or ``[x]`` that a DataLoader yields."""
+    paired = isinstance(batch, tuple | list) and batch and len(getattr(batch[0], "shape", ())) >= 2
+    return batch[0] if paired else batch
+
+
+def open_batch(batch: Any, names: tuple[str, ...] | None = None) -> Input:
+    """Open rows that are to be summed up. Sums carry no gradient."""
+    given = open_input(batch, names, view=False)
+    if given.be.is_traced(batch):
+        raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
+    return given if given.be.name == "numpy" else open_input(given.be.detach(batch))
+
+
+def refuse_other_width(width: int, expected: int) -> None:
+    if width != expected:
+        raise ValueError(
+            f"X has {width} features, but PCA is expecting {expected} features as input. "
+            "Pass the same columns as before."
+        )
+
+
+def length_of(batch: Any) -> int:
+    return int(batch.shape[0]) if getattr(batch, "shape", ()) else len(batch)
+
+
+def weighted_batches(batches: Iterable[Any], weights: Any) -> Iterator[tuple[Any, int, Any]]:
+    """Yield each batch with the index of its first row and its slice of all the `weights`."""
+    start = 0
+    for labelled in batches:
+        batch = without_label(labelled)
+        stop = start + length_of(batch)
+        if stop > start:
+            yield batch, start, None if weights is None else weights[start:stop]
+        start = stop
+    if weights is not None and length_of(weights) != start:
+        raise ValueError(f"sample_weight has {length_of(weights)} entries for {start} rows; pass one each.")
+
+
+class BatchSource(Chunked):
+    """An iterable that gives the same rows each time, in any order."""
+
+    has_columns = False
+
+    def __init__(self, be: Backend, batches: Iterable[Any], first: Input, weights: Any) -> None:
+        single = first.be.working_dtype(first.data.dtype) == first.be.xp.float32
+        dtype: DType = be.xp.float32 if single else be.wide
+        self.batches, self.names, self.passes = batches, first.names, 1
+        rows = sum(length_of(batch) for batch, _, _ in weighted_batches(batches, None))
+        super().__init__(be, (rows, first.data.shape[1]), dtype, checked_weights(be, weights, rows))
+        self.checksum: float | None = None
+
+    def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
+        be, xp = self.be, self.be.xp
+        total, checksum = None, 0.0
+        with self.one_pass(self.shape[0]):
+            for batch, start, weights in weighted_batches(self.batches, self.weights):
+                given = open_batch(batch, self.names)
+                refuse_non_matrix(given.data.shape)
+                rows, width = given.data.shape
+                refuse_other_width(width, self.shape[1])
+                piece = resident(be, moved(given, be), weights, (start, 0))
+                piece.names = self.names
+                total = add(total, work(piece))
+                checksum += float(xp.sum(magnitudes(piece, gaps=True)))
+                if self.advance:
+                    self.advance(rows)
+        tolerance = 1e3 * be.precision(be.wide).eps * math.sqrt(self.shape[0])
+        if self.checksum is not None and not math.isclose(checksum, self.checksum, rel_tol=tolerance):
+            raise ValueError(
+                "This fit reads the batches several times, but they changed between passes. Turn "
+                "off random augmentation and drop_last, or store the batches first."
+            )
+        self.checksum = checksum
+        return total

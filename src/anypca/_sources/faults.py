@@ -1,0 +1,71 @@
+"""The slow, careful pass, made only when the sums show a bad cell or an extreme magnitude."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from anypca._backends import Array, Backend
+from anypca._sources.base import Block, Source, Walk
+from anypca._sources.cells import cast, filled, mapped
+
+
+def column_label(names: tuple[str, ...] | None, index: int) -> str:
+    return str(index) if names is None else repr(names[index])
+
+
+def listing(labels: Iterable[Any], most: int = 10) -> str:
+    texts = [str(label) for label in labels]
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
+
+
+def refuse_bad_cells(
+    be: Backend, data: Any, gaps: bool, first_row: int = 0, names: tuple[str, ...] | None = None
+) -> None:
+    """Raise for the first cell that is infinite, or NaN where `gaps` are not allowed."""
+    xp, flag = be.xp, be.xp.float32
+    problems = [(xp.isinf, "infinity (inf)", "Replace it with a finite value or NaN, or drop the row.")]
+    if not gaps:
+        way_out = "Drop or fill it, or fit with missing='mean' or missing='em'."
+        problems.append((xp.isnan, "NaN (a missing or masked cell)", way_out))
+    data = cast(be, data, be.working_dtype(data.dtype))
+    for test, what, way_out in problems:
+        bad = cast(be, mapped(be, data, test), flag)
+        bad_rows = bad @ be.full((data.shape[1],), 1.0, flag)
+        if bool(xp.any(bad_rows > 0)):
+            row = int(xp.nonzero(bad_rows)[0][0])
+            column = int(xp.argmax(be.cast(be.arange(data.shape[0]) == row, flag) @ bad))
+            raise ValueError(
+                f"Input contains {what} at row {first_row + row}, "
+                f"column {column_label(names, column)}. {way_out}"
+            )
+
+
+def refuse_empty_columns(be: Backend, empty: Array, names: tuple[str, ...] | None) -> None:
+    if bool(be.xp.any(empty)):
+        indices = be.to_numpy(be.xp.nonzero(empty)[0])
+        labels = listing(column_label(names, int(index)) for index in indices)
+        raise ValueError(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
+
+
+def magnitudes(source: Source, gaps: bool) -> Array:
+    """Return each column's sum of absolute values, or raise for a bad cell."""
+    be, xp = source.be, source.be.xp
+
+    def terms(block: Block) -> tuple[Array]:
+        sizes = mapped(be, cast(be, block.data, be.wide), xp.abs)
+        ones = be.full((sizes.shape[0],), 1.0, be.wide)
+        sums = ones @ sizes
+        if bool(xp.all(xp.isfinite(sums))):
+            return (sums,)
+        refuse_bad_cells(be, block.data, gaps, block.rows.start, source.names)
+        return (ones @ filled(be, sizes, xp.zeros_like(sums)),)
+
+    return source.sum(terms, Walk(be.wide))[0]
+
+
+def power_of_two(be: Backend, size: Array, max_exponent: int) -> Array:
+    """Return a power of two near each size, and 1 for a size of 0."""
+    xp = be.xp
+    exponent = xp.round(xp.log2(xp.where(size > 0, size, 1.0)))
+    exponent = xp.where(exponent > max_exponent, float(max_exponent), exponent)
+    return 2.0 ** xp.where(exponent < -max_exponent, float(-max_exponent), exponent)

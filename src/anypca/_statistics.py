@@ -1,0 +1,143 @@
+"""Count, mean and scatter of a set of rows. Two sets merge exactly."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from anypca._backends import Array, Backend, backend_of
+
+
+class Count(NamedTuple):
+    """How much data there is."""
+
+    rows: int  #: rows with a positive weight
+    weight: float
+    typical: float = 1.0  #: sum(w**2) / sum(w)
+
+    @property
+    def dof(self) -> float:
+        """The divisor of variances: n - 1 for whole weights, scale-free for those under 1."""
+        return self.weight - min(1.0, self.typical)
+
+    @property
+    def n_samples(self) -> int:
+        return max(self.rows, round(min(self.weight, 2.0**62)))
+
+    def merge(self, other: "Count") -> "Count":
+        weight = self.weight + other.weight
+        share = other.weight / weight if weight else 0.0
+        typical = self.typical + share * (other.typical - self.typical)
+        return Count(self.rows + other.rows, weight, typical)
+
+
+@dataclass(slots=True)
+class Statistics:
+    """Moments of the columns, in the widest float. A missing cell counts as its column's mean.
+
+    The mean is ``origin + offset``: one float would lose the digits that merging needs.
+    """
+
+    count: Count
+    origin: Array
+    offset: Array
+    #: Each column's sum of squares about its mean.
+    squares: Array
+    #: The full matrix of which `squares` is the diagonal, if it was asked for.
+    scatter: Array | None = None
+    #: Powers of two that the columns were divided by, if their squares would leave the range.
+    unit: Array | None = None
+    #: Each column's weight of observed cells, if any cell is missing.
+    present: Array | None = None
+    #: With M the observed mask and Z the centred data, ``Z.T @ M`` and ``M.T @ M``. They say how
+    #: `scatter` changes when the mean moves, which lets one pass fill gaps with the final mean.
+    links: tuple[Array, Array] | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.origin)
+
+    def __add__(self, other: "Statistics") -> "Statistics":
+        if not other.count.weight:
+            return self
+        if not self.count.weight:
+            return other
+        with self.backend.guard(self.origin.shape[0] ** 2):
+            if self.unit is None and other.unit is None:
+                return self._merge(other)
+            unit = self.backend.xp.maximum(self._used_unit(), other._used_unit())
+            unit = self.backend.xp.where(unit > 0, unit, 1.0)
+            return self._in(unit)._merge(other._in(unit))
+
+    def _used_unit(self) -> Array:
+        """Return the units, with 0 for columns of zeros, which fit any unit."""
+        used = (self.origin != 0) | (self.offset != 0) | (self.squares != 0)
+        used = self.backend.cast(used, self.origin.dtype)
+        return used if self.unit is None else used * self.unit
+
+    def _in(self, unit: Array) -> "Statistics":
+        ratio = self._used_unit() / unit
+        return replace(
+            self,
+            origin=self.origin * ratio,
+            offset=self.offset * ratio,
+            squares=self.squares * ratio * ratio,
+            scatter=None if self.scatter is None else self.scatter * ratio[:, None] * ratio,
+            unit=unit,
+            links=self.links and (self.links[0] * ratio[:, None], self.links[1]),
+        )
+
+    def take(self, order: Array) -> "Statistics":
+        """Return the statistics of the columns in another order."""
+        take = self.backend.xp.take
+
+        def taken(array: Array | None) -> Array:
+            for axis in range(0 if array is None else array.ndim):
+                array = take(array, order, axis=axis)
+            return array
+
+        arrays = (self.origin, self.offset, self.squares, self.scatter, self.unit, self.present)
+        links = self.links and (taken(self.links[0]), taken(self.links[1]))
+        return Statistics(self.count, *map(taken, arrays), links=links)  # type: ignore[misc]
+
+    def observed(self) -> Array:
+        """Return each column's weight of observed cells."""
+        if self.present is not None:
+            return self.present
+        return self.backend.full(self.origin.shape, self.count.weight, self.origin.dtype)
+
+    def _merge(self, other: "Statistics") -> "Statistics":
+        be, xp = self.backend, self.backend.xp
+        mine, theirs = self.observed(), other.observed()
+        present = mine + theirs
+        share = theirs / xp.where(present > 0, present, 1.0)
+        # Start from the heavier side, so that the offset stays small beside the spread.
+        heavier = mine >= theirs
+        gap = (other.origin - self.origin) + (other.offset - self.offset)
+        gap = xp.where((mine > 0) & (theirs > 0), gap, 0.0)
+        merged = Statistics(
+            self.count.merge(other.count),
+            xp.where(heavier, self.origin, other.origin),
+            xp.where(heavier, self.offset + share * gap, other.offset + (share - 1) * gap),
+            self.squares + other.squares + mine * share * gap * gap,
+            unit=self.unit,
+            present=None if self.present is None and other.present is None else present,
+        )
+        if self.scatter is None or other.scatter is None:
+            return merged
+        if merged.present is None:
+            merged.scatter = be.add_outer(self.scatter + other.scatter, mine * share * gap, gap)
+        else:
+            parts = zip(self._moved(-share * gap), other._moved((1 - share) * gap), strict=True)
+            merged.scatter, cross, pairs = (a + b for a, b in parts)
+            merged.links = (cross, pairs)
+        return merged
+
+    def _moved(self, step: Array) -> tuple[Array, Array, Array]:
+        """Return scatter and links after `step` is added to every observed cell."""
+        zeros = self.backend.xp.zeros_like(self.scatter)
+        return move(self.scatter, *(self.links or (zeros, zeros + self.count.weight)), step)
+
+
+def move(scatter: Array, cross: Array, pairs: Array, step: Array) -> tuple[Array, Array, Array]:
+    """Return ``Z.T @ Z``, ``Z.T @ M`` and ``M.T @ M`` for ``Z + M * step``, given those for Z."""
+    moved = cross + step[:, None] * pairs
+    return scatter + moved * step + (cross * step).T, moved, pairs
