@@ -23,7 +23,17 @@ if TYPE_CHECKING:
     from anypca import plot as plot
     from anypca._estimator import PCA
 
-__all__ = ["PCA", "Moments", "Outliers", "PCAModel", "Report", "Summary", "fit", "fit_batches", "load"]
+__all__ = [
+    "PCA",
+    "Moments",
+    "Outliers",
+    "PCAModel",
+    "Report",
+    "Summary",
+    "fit",
+    "fit_batches",
+    "load",
+]
 __version__ = "0.1.0"
 
 

@@ -50,7 +50,9 @@ def correlations(model: ModelArrays) -> Array:
     """Return each variable's correlation with each component (its cosine, if not centred)."""
     xp, sizes = model._xp, model.column_std
     if not model.centered:
-        sizes = xp.hypot(sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1)))
+        sizes = xp.hypot(
+            sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1))
+        )
     return loadings(model) * safe_inverse(xp, sizes / model.scale)[..., None]
 
 
@@ -60,7 +62,9 @@ def standard_scores(projection: Projection, data: Any, first: int, bulk: bool) -
 
 
 def row_contributions(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    return standard_scores(projection, data, first, bulk) ** 2 * (100 / (projection.model.n_samples - 1))
+    return standard_scores(projection, data, first, bulk) ** 2 * (
+        100 / (projection.model.n_samples - 1)
+    )
 
 
 def _size(model: ModelArrays) -> Array:
@@ -84,10 +88,16 @@ def t2_and_q(projection: Projection, data: Any, first: int, bulk: bool) -> Array
 def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float]:
     """Return the F limit of T² for new rows, and Box's scaled chi-square limit of Q."""
     if not 0 < alpha < 1:
-        raise ValueError(f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}.")
+        raise ValueError(
+            f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}."
+        )
     be, xp, n = backend_of(model.components), model._xp, model.n_samples
     rank, dof = int(xp.count_nonzero(model.deviations)), float(be.detach(model.leftover_dof))
-    t2 = rank * (n * n - 1) / (n * (n - rank)) * scipy.special.fdtri(rank, n - rank, 1 - alpha) if rank else 0
+    t2 = (
+        rank * (n * n - 1) / (n * (n - rank)) * scipy.special.fdtri(rank, n - rank, 1 - alpha)
+        if rank
+        else 0
+    )
     q = float(be.detach(model.leftover)) ** 2 / dof * scipy.special.chdtri(dof, alpha)
     # With nothing left out, Q is rounding error, which must not be flagged.
     reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * _size(model)
@@ -110,7 +120,9 @@ def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:
     for _ in range(1000):
         rotated = rows @ rotation
         squares = rotated * rotated
-        left, sizes, right = xp.linalg.svd(rows.T @ (rotated * (squares - xp.mean(squares, axis=0))))
+        left, sizes, right = xp.linalg.svd(
+            rows.T @ (rotated * (squares - xp.mean(squares, axis=0)))
+        )
         rotation, previous, criterion = left @ right, criterion, float(xp.sum(sizes))
         if criterion <= previous * (1 + 1e3 * be.precision(be.wide).eps):
             break

@@ -75,7 +75,9 @@ class ModelArrays:
         be, xp = backend_of(self.components), self._xp
         with be.guard():
             parts = xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
-            parts = (parts * safe_inverse(xp, be.detach(xp.max(parts, axis=-1, keepdims=True)))) ** 2
+            parts = (
+                parts * safe_inverse(xp, be.detach(xp.max(parts, axis=-1, keepdims=True)))
+            ) ** 2
             return parts[..., :-1] * safe_inverse(xp, xp.sum(parts, axis=-1, keepdims=True))
 
     @property

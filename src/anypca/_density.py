@@ -39,7 +39,9 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
         parts = (model.deviations, model.noise_deviation[..., None], model.scale)
         deviations, noise, scale = (be.cast(part, be.wide) for part in parts)
         if inverse:
-            deviations, noise, scale = (safe_inverse(xp, part) for part in (deviations, noise, scale))
+            deviations, noise, scale = (
+                safe_inverse(xp, part) for part in (deviations, noise, scale)
+            )
         axes = be.cast(model.components, be.wide)
         matrix = (axes.mT * (deviations**2 - noise**2)[..., None, :]) @ axes
         matrix = matrix + noise[..., None] ** 2 * be.eye(width, be.wide)

@@ -83,13 +83,18 @@ def fit(
     array([0.925, 0.053])
     """
     options = Options(n_components, center, scale, whiten, missing, solver, tol, seed)
-    return fit_with(X, options, sample_weight, device, progress)
+    return fit_with(X, options, sample_weight, device, progress)[0]
 
 
 def fit_with(
-    X: Any, options: Options, weights: Any = None, device: Any = None, progress: bool = False
-) -> PCAModel:
-    """Do the work of `fit`."""
+    X: Any,
+    options: Options,
+    weights: Any = None,
+    device: Any = None,
+    progress: bool = False,
+    resumable: bool = False,
+) -> tuple[PCAModel, Moments | None]:
+    """Do the work of `fit`. If `resumable`, return the moments too, where the fit formed them."""
     if isinstance(X, Moments):
         if weights is not None or device is not None or options.missing == "em":
             raise ValueError(
@@ -97,17 +102,21 @@ def fit_with(
                 "give missing='em' the rows themselves."
             )
         summed = MomentsSource(X)
-        return _fit_source(summed, options, summed.home, summed.table_library)
+        return _fit_source(summed, options, summed.home, summed.table_library), X
     given, target = open_input(X), None if device is None else backend_at(device)
     be, home = target or given.be, target or given.home
     if given.kind == "array" and (given.data.ndim > 2 or given.be.tracks_gradient(given.data)):
         with be.guard(math.prod(given.data.shape)):
             whole = Whole(replace(given, data=moved(given, be), be=be), weights, options)
-            return _model(batched.solve(whole, options), options, be, whole.dtype, home)
+            return _model(batched.solve(whole, options), options, be, whole.dtype, home), None
     with be.guard() if weights is not None or target else nullcontext():
         source = as_source(given, weights, target)
     source.progress = progress
-    return _fit_source(source, options, home, given.table_library)
+    model = _fit_source(source, options, home, given.table_library)
+    if not resumable or source.summed is None:
+        return model, None
+    single = source.dtype == be.xp.float32
+    return model, Moments._holding(source.summed, single, home, source.names, given.table_library)
 
 
 def _fit_source(source: Source, options: Options, home: Backend, library: str | None) -> PCAModel:
@@ -126,7 +135,9 @@ def _model(
     library: str | None = None,
 ) -> PCAModel:
     fields = solution._asdict() | {name: be.cast(getattr(solution, name), dtype) for name in ARRAYS}
-    fields["components"] = _rank.with_fixed_signs(be, fields["components"], be.precision(dtype).sign_tie)
+    fields["components"] = _rank.with_fixed_signs(
+        be, fields["components"], be.precision(dtype).sign_tie
+    )
     if home is not be:
         fields |= {name: home.adopt(fields[name], be) for name in ARRAYS}
     whiten = "zca" if options.whiten == "zca" else bool(options.whiten)
@@ -139,7 +150,9 @@ def _model(
     if options.n_components == "mle":
         return model.truncate(_rank.minka(be, deviations, model.n_samples))
     varying = int(be.xp.count_nonzero(solution.column_std)) if options.center else model.n_features
-    return model.truncate(_rank.gavish_donoho(be, deviations, model.n_samples - model.centered, varying))
+    return model.truncate(
+        _rank.gavish_donoho(be, deviations, model.n_samples - model.centered, varying)
+    )
 
 
 def fit_batches(
@@ -201,4 +214,4 @@ def fit_batches(
         return _fit_source(source, options, target or given.home, given.table_library)
     options.count(width, width)  # Refuse too many components before reading the rest.
     total = sum_batches(itertools.chain([first], stream), missing, device, progress)
-    return fit_with(total, options)
+    return fit_with(total, options)[0]

@@ -1,6 +1,5 @@
 """`PCAModel`: a fitted PCA. The mathematics is in the modules that it calls."""
 
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -61,6 +60,24 @@ class PCAModel(ModelArrays):
     def _with(self, **changes: Any) -> "PCAModel":
         return assemble({name: getattr(self, name) for name in ARRAYS + FACTS} | changes)
 
+    def _edited(self, name: str, value: Array) -> "PCAModel":
+        """Return the model with `value` as its "components" or "mean"; itself if it has them."""
+        be, present = backend_of(self.components), getattr(self, name)
+        if value.shape != present.shape:
+            raise ValueError(
+                f"The {name} of this model must keep the shape {tuple(present.shape)}. "
+                "For fewer components, fit again or use model_.truncate."
+            )
+        with be.guard():
+            if be.is_traced(value) or not bool(
+                (value != present).any() if be is HOST else be.xp.any(value != present)
+            ):
+                return self
+            value = be.cast(value * 1, present.dtype)
+        return self._with(
+            **{"column_mean": value, "centered": True} if name == "mean" else {name: value}
+        )
+
     def _score_names(self) -> tuple[str, ...] | None:
         return self.feature_names if self.whiten == "zca" else component_names(self.n_components)
 
@@ -91,7 +108,11 @@ class PCAModel(ModelArrays):
         if type(X) is np.ndarray and X.ndim == 2 and X.size <= SMALL_CELLS and out is None:
             # Serving a few rows: everything but the product was checked on an earlier call.
             ready = self._prepared.get(X.dtype.type)
-            if ready and type(self.components) is np.ndarray and self.components.shape[1:] == X.shape[1:]:
+            if (
+                ready
+                and type(self.components) is np.ndarray
+                and self.components.shape[1:] == X.shape[1:]
+            ):
                 with HOST.guard():
                     return ready.transform(X, 0, False)
         scores, given = over_rows(self, Projection.transform, X, out=out, progress=progress)
@@ -123,7 +144,13 @@ class PCAModel(ModelArrays):
         if names and set(names) != set(map(str, Z.columns)) and self.whiten != "zca":
             names = None  # Scores under other names are taken in the order given.
         rows, given = over_rows(
-            self, Projection.inverse_transform, Z, width=width, names=names, out=out, progress=progress
+            self,
+            Projection.inverse_transform,
+            Z,
+            width=width,
+            names=names,
+            out=out,
+            progress=progress,
         )
         return rows if out is not None else labelled(rows, given, Z, self.feature_names)
 
@@ -192,7 +219,9 @@ class PCAModel(ModelArrays):
                 components=self.components[..., :count, :] * 1,
                 deviations=self.deviations[..., :count] * 1,
                 leftover=safe_root(xp, total) * unit[..., 0],
-                leftover_dof=xp.where(spread > 0, be.detach(total) ** 2 * safe_inverse(xp, spread), 1.0),
+                leftover_dof=xp.where(
+                    spread > 0, be.detach(total) ** 2 * safe_inverse(xp, spread), 1.0
+                ),
             )
 
     def to(self, like: Any) -> "PCAModel":
@@ -286,7 +315,7 @@ class PCAModel(ModelArrays):
         return self._by_row(_analysis.row_contributions, X)
 
     def cos2(self, X: Any = None) -> Any:
-        """Return the share of each variable (d, k), or row of `X` (n, k), that each component shows.
+        """Return how much of each variable (d, k), or row of `X` (n, k), each component shows.
 
         Examples
         --------
@@ -346,7 +375,9 @@ class PCAModel(ModelArrays):
         with backend_of(self.components).guard():
             limits = _analysis.control_limits(self, alpha)
         both, given = over_rows(self, _analysis.t2_and_q, X, narrow=False)
-        return Outliers(labelled(both[..., 0], given, X, "t2"), labelled(both[..., 1], given, X, "q"), *limits)
+        return Outliers(
+            labelled(both[..., 0], given, X, "t2"), labelled(both[..., 1], given, X, "q"), *limits
+        )
 
 
 def assemble(fields: dict[str, Any]) -> PCAModel:

@@ -93,6 +93,21 @@ class Moments:
         """
         return moments_of(X, sample_weight, missing, device, progress)
 
+    @classmethod
+    def _holding(
+        cls,
+        found: Statistics,
+        single: bool,
+        home: Backend | None = None,
+        names: tuple[str, ...] | None = None,
+        library: str | None = None,
+    ) -> "Moments":
+        be, gaps = found.backend, found.present is not None
+        return cls(found.origin.shape[0], names, library, be, home or be, single, gaps, found)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_summed": self._statistics(), "_waiting": ()}  # Sums, never rows.
+
     @property
     def n_samples(self) -> int:
         """The number of rows, a whole weight counting as that many."""
@@ -118,7 +133,7 @@ class Moments:
         if self.feature_names and other.feature_names not in (None, self.feature_names):
             other = other._in_order(self.feature_names)
         merged = replace(
-            self if self.feature_names else other,
+            other if other.feature_names and not self.feature_names else self,
             _single=self._single and other._single,
             _gaps=self._gaps or other._gaps,
             _summed=add(self._summed, other._summed),
@@ -201,7 +216,9 @@ def sum_batches(
                 part = moments_of(batch, weights, missing, device, names=names)
                 total = total + part if total else part
             except ValueError as error:
-                raise ValueError(f"In batch {index}, which starts at row {start}: {error}") from None
+                raise ValueError(
+                    f"In batch {index}, which starts at row {start}: {error}"
+                ) from None
             if advance:
                 advance(length_of(batch))
     assert total is not None
@@ -227,5 +244,7 @@ class MomentsSource(Source):
     def statistics(self, request: Request) -> Statistics:
         assert self.found is not None
         if self.found.present is not None and not request.gaps:
-            raise ValueError("These moments have missing cells (NaN); fit them with missing='mean'.")
+            raise ValueError(
+                "These moments have missing cells (NaN); fit them with missing='mean'."
+            )
         return replace(self.found, scatter=self.be.xp.asarray(self.found.scatter, copy=True))

@@ -25,6 +25,12 @@ def is_whole(value: Any) -> bool:
     return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
+def check_whole(name: str, value: Any, least: int = 0) -> int:
+    if not is_whole(value) or value < least:
+        raise ValueError(f"{name} must be a whole number from {least} up; got {value!r}.")
+    return int(value)
+
+
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not isinstance(value, str | bool | np.bool_) or value not in choices:
         listed = ", ".join(map(repr, choices))
@@ -53,8 +59,7 @@ class Options:
         check_choice("solver", self.solver, SOLVERS)
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
             raise ValueError(f"tol must be None or a number from 0 up; got {self.tol!r}.")
-        if not is_whole(self.seed) or self.seed < 0:
-            raise ValueError(f"seed must be a whole number from 0 up; got {self.seed!r}.")
+        check_whole("seed", self.seed)
         wanted = self.n_components
         if is_whole(wanted) and wanted >= 0:
             self.n_components = int(wanted)

@@ -58,7 +58,9 @@ class Projection:
                 return scores
         return scores + be.cast(origin - self.mean, self.dtype) @ weights
 
-    def scores(self, data: Any, first: int, weights: Array, bulk: bool = False) -> tuple[Array, Any]:
+    def scores(
+        self, data: Any, first: int, weights: Array, bulk: bool = False
+    ) -> tuple[Array, Any]:
         """Return the centred data times `weights`, and the data with any gaps filled."""
         be, gaps = self.be, self.model.missing != "raise"
         if self.checked:
@@ -78,7 +80,9 @@ class Projection:
         if isinstance(data, Sparse):
             return xp.concat([self._completed(run) for _, run in data.dense_runs()])
         rows = xp.reshape(data, (-1, data.shape[-1]))
-        expected = [self._expected(rows[run, :]) for run in em.runs(rows.shape[0], model.n_components)]
+        expected = [
+            self._expected(rows[run, :]) for run in em.runs(rows.shape[0], model.n_components)
+        ]
         return xp.where(xp.isnan(data), xp.reshape(xp.concat(expected), data.shape), data)
 
     def _expected(self, rows: Array) -> Array:
@@ -97,6 +101,11 @@ class Projection:
     def transform(self, data: Any, first: int, bulk: bool) -> Array:
         scores, _ = self.scores(data, first, self.weights, bulk)
         return scores @ self.axes if self.model.whiten == "zca" else scores
+
+    def affine(self) -> tuple[Array, Array]:
+        """Return the matrix and the bias that do what `transform` does."""
+        weights = self.weights @ self.axes if self.model.whiten == "zca" else self.weights
+        return weights, -self.origin @ weights
 
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
         be = self.be
@@ -124,12 +133,21 @@ class Projection:
             rows = be.shifted(data, self.origin)
             if self.mean.dtype != self.dtype:
                 rows = rows + be.cast(self.origin - self.mean, self.dtype)
-            rows = ((rows / self.scale if self.model.scaled else rows) - scores @ self.axes) * per_unit
+            rows = (
+                (rows / self.scale if self.model.scaled else rows) - scores @ self.axes
+            ) * per_unit
             return scores, xp.vecdot(rows, rows)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
-        factor, origin = be.cast(per_unit / self.scale, be.wide), be.cast(self.sparse_origin, be.wide)
+        factor, origin = (
+            be.cast(per_unit / self.scale, be.wide),
+            be.cast(self.sparse_origin, be.wide),
+        )
         rows = mapped(be, shifted(be, data, origin), xp.multiply, factor)
         offset, axes = (self.mean - origin) * factor, be.cast(self.axes, be.wide)
-        lengths = mapped(be, rows, xp.square) @ xp.ones_like(offset) - 2 * (rows @ offset) + offset @ offset
+        lengths = (
+            mapped(be, rows, xp.square) @ xp.ones_like(offset)
+            - 2 * (rows @ offset)
+            + offset @ offset
+        )
         along = rows @ axes.T - axes @ offset
         return scores, be.cast(xp.abs(lengths - xp.vecdot(along, along)), self.dtype)

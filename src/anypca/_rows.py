@@ -20,6 +20,10 @@ RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
 SMALL_CELLS = 2**16
 
 
+class Misplaced(TypeError, ValueError):
+    """The input belongs to another library or device than the model."""
+
+
 def component_names(count: int, prefix: str = "PC") -> tuple[str, ...]:
     return tuple(f"{prefix}{number}" for number in range(1, count + 1))
 
@@ -55,7 +59,7 @@ def over_rows(
     given = open_input(X, model.feature_names if width is None else names, view=not tracked)
     data, be, home = given.data, given.be, given.home
     if not home.same_place(owner):
-        raise TypeError(
+        raise Misplaced(
             f"The model is for {owner}, but the input is {home}. Call model.to(like) with an array "
             "of that kind, or move the input."
         )
@@ -69,7 +73,13 @@ def over_rows(
     dtype = be.working_dtype(data.dtype)
     result_dtype = given.dtype if narrow and home.is_floating(given.dtype) else None
     whole = given.kind == "array" and out is None
-    whole = whole and (tracked or traced or stacked or be.tracks_gradient(data) or (cells <= SMALL_CELLS and not progress))
+    whole = whole and (
+        tracked
+        or traced
+        or stacked
+        or be.tracks_gradient(data)
+        or (cells <= SMALL_CELLS and not progress)
+    )
 
     with be.guard(cells if given.kind != "dask" else 0):
         if be is HOST:
@@ -90,7 +100,12 @@ def over_rows(
 
 
 def _by_blocks(
-    given: Input, projection: Projection, function: RowFunction, dtype: Any, out: Any, progress: bool
+    given: Input,
+    projection: Projection,
+    function: RowFunction,
+    dtype: Any,
+    out: Any,
+    progress: bool,
 ) -> Any:
     be, shape = given.be, given.data.shape
     if len(shape) != 2 and given.kind == "array" and out is None:
@@ -101,7 +116,9 @@ def _by_blocks(
     def on_block(block: Block) -> Array:
         return be.cast(function(projection, block.data, block.rows.start, True), dtype)
 
-    like = be.cast(function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype)
+    like = be.cast(
+        function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype
+    )
     like, expected = like[:0, ...], (*shape[:-1], *like.shape[1:])
     if out is not None:
         floating = backend_of(out).is_floating(out.dtype)

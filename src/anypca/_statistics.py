@@ -55,6 +55,12 @@ class Statistics:
     def backend(self) -> Backend:
         return backend_of(self.origin)
 
+    @property
+    def matrix(self) -> Array:
+        """The scatter matrix, where it is known to be there."""
+        assert self.scatter is not None
+        return self.scatter
+
     def __add__(self, other: "Statistics") -> "Statistics":
         if not other.count.weight:
             return self
@@ -65,7 +71,7 @@ class Statistics:
                 return self._merge(other)
             unit = self.backend.xp.maximum(self._used_unit(), other._used_unit())
             unit = self.backend.xp.where(unit > 0, unit, 1.0)
-            return self._in(unit)._merge(other._in(unit))
+            return self.in_units(unit)._merge(other.in_units(unit))
 
     def _used_unit(self) -> Array:
         """Return the units, with 0 for columns of zeros, which fit any unit."""
@@ -73,7 +79,7 @@ class Statistics:
         used = self.backend.cast(used, self.origin.dtype)
         return used if self.unit is None else used * self.unit
 
-    def _in(self, unit: Array) -> "Statistics":
+    def in_units(self, unit: Array) -> "Statistics":
         ratio = self._used_unit() / unit
         return replace(
             self,

@@ -53,7 +53,9 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         except _Unusable as error:
             cause = str(error)
         except Exception as error:  # Parsers of damaged bytes raise many kinds.
-            cause = f"it is cut short, damaged or not a model file ({type(error).__name__}: {error})"
+            cause = (
+                f"it is cut short, damaged or not a model file ({type(error).__name__}: {error})"
+            )
     raise ValueError(f"Cannot load {os.fspath(path)!r}: {cause}.")
 
 
@@ -73,7 +75,9 @@ def _array(archive: zipfile.ZipFile, name: str, file_size: int) -> Array:
     if math.prod(shape) * dtype.itemsize != info.file_size - stream.tell():
         raise _Unusable(f"{name} is damaged: its size does not match its shape")
     stream.seek(0)
-    return np.lib.format.read_array(stream, allow_pickle=False).astype(dtype.newbyteorder("="), copy=False)
+    return np.lib.format.read_array(stream, allow_pickle=False).astype(
+        dtype.newbyteorder("="), copy=False
+    )
 
 
 def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:

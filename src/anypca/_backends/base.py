@@ -164,7 +164,7 @@ class Backend:
 
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         """Select the device and full precision for work on about this many cells."""
-        return nullcontext()
+        return np.errstate(all="ignore")  # Overflow and NaN are found afterwards, in the sums.
 
     def all_cores(self) -> AbstractContextManager[Any]:
         """Let one large call inside `guard` use every core."""
@@ -239,7 +239,7 @@ class Backend:
         return values, vectors
 
     def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """Return at least the `count` largest eigenvalues, descending, and their vectors as rows."""
+        """Return at least `count` top eigenvalues, descending, and their vectors as rows."""
         values, vectors = self.eigh(matrix)
         return self.xp.flip(values, axis=-1), self.xp.flip(vectors.mT, axis=-2)
 

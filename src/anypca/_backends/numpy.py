@@ -99,7 +99,6 @@ class NumPyBackend(Backend):
         return x
 
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
-        # Overflow and NaN are found afterwards, in the sums.
         return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
 
     def all_cores(self) -> AbstractContextManager[Any]:
@@ -145,7 +144,9 @@ class NumPyBackend(Backend):
         parts = self.map(decompose, np.array_split(flat, self.workers()))
         values, vectors = (np.concatenate(column) for column in zip(*parts, strict=True))
         leading = stack.shape[:-2]
-        return values.reshape(leading + values.shape[1:]), vectors.reshape(leading + vectors.shape[1:])
+        return values.reshape(leading + values.shape[1:]), vectors.reshape(
+            leading + vectors.shape[1:]
+        )
 
     def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         size = matrix.shape[-1]

@@ -23,7 +23,7 @@ _MAX_STACK = 16_384
 class _FullPrecision:
     """Holds float32 products at IEEE. The setting is process-wide, so its users are counted."""
 
-    settings: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+    settings: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
 
     def __init__(self) -> None:
         self.lowered: list[tuple[Any, str]] = []
@@ -38,7 +38,7 @@ class _FullPrecision:
     def _restore(self) -> None:
         while self.lowered:
             setting, found = self.lowered.pop()
-            # Reading cannot tell a value from one inherited from `torch.backends`, so try that first.
+            # The value may have been inherited from `torch.backends`, so try that first.
             setting.fp32_precision = "none"
             if setting.fp32_precision != found:
                 setting.fp32_precision = found
@@ -46,7 +46,9 @@ class _FullPrecision:
     @contextmanager
     def held(self, device: torch.device) -> Iterator[None]:
         kind = device.type
-        cast = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        cast = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(
+            kind
+        )
         with self.lock:
             self.holders += 1
             for setting in self.settings:
@@ -222,7 +224,9 @@ class TorchBackend(Backend):
 
     def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
         if self.tracks_gradient(matrix):
-            raise ValueError("Sparse tensors have no gradient here; pass X.detach() or X.to_dense().")
+            raise ValueError(
+                "Sparse tensors have no gradient here; pass X.detach() or X.to_dense()."
+            )
         with _no_beta_warning():
             matrix = matrix.detach()
             if matrix.layout != torch.sparse_csr:

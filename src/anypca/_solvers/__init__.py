@@ -65,13 +65,17 @@ def _first_dtype(source: Source, solver: str, options: Options) -> DType:
     trivial = direct and rows * width * min(rows, width) < 10 * be.costs.call
     careful = source.prefers_wide or is_extreme(source.count) or not be.float32_is_exact
     careful = careful or solver == "svd" or options.missing == "em"
-    return be.wide if trivial or careful or (direct and source.nonzeros is not None) else source.dtype
+    return (
+        be.wide if trivial or careful or (direct and source.nonzeros is not None) else source.dtype
+    )
 
 
 def _run(z: Centred, problem: Problem, chosen: Plan, options: Options) -> Spectrum:
     if not z.max_rank:  # Every column is constant.
-        return Spectrum(z.be.full((1,), 0.0, z.dtype), z.be.full((1, problem.width), 0.0, z.dtype), 0, 0)
-    wanted = problem.wanted._replace(count=min(problem.wanted.count, z.max_rank))
+        return Spectrum(
+            z.be.full((1,), 0.0, z.dtype), z.be.full((1, problem.width), 0.0, z.dtype), 0, 0
+        )
+    wanted = problem.wanted._replace(most=min(problem.wanted.most, z.max_rank))
     if chosen.solver == "krylov":
         return krylov.solve(z, wanted, options, problem.operator, chosen.budget)
     return SOLVERS[chosen.solver](z, wanted, options)
@@ -100,20 +104,23 @@ def _in_data_units(z: Centred, found: Spectrum, count: int, chosen: Plan) -> Sol
     if not found.converged:
         warnings.warn(
             f"missing='em' did not converge in {em.MAX_ITERATIONS} iterations (last change "
-            f"{found.residual:.1e}). Ask for fewer components, drop nearly empty columns or raise tol.",
+            f"{found.residual:.1e}). Ask for fewer components, drop nearly empty columns or "
+            "raise tol.",
             RuntimeWarning,
             stacklevel=5,
         )
     report = Report(chosen.solver, chosen.reason, z.source.passes, found.residual, found.converged)
     scalars = (be.full((), value, be.wide) for value in (math.sqrt(leftover) * z.gain, dof))
-    return Solution(axes, deviations, next(scalars), next(scalars), mean, z.std, z.count.n_samples, report)
+    return Solution(
+        axes, deviations, next(scalars), next(scalars), mean, z.std, z.count.n_samples, report
+    )
 
 
 def _refuse_impossible_em(options: Options, most: int) -> None:
     if not (isinstance(options.n_components, int) and 0 < options.n_components < most):
         raise ValueError(
-            f"missing='em' needs n_components as a count from 1 to {most - 1}, so that some variance "
-            f"is left to estimate the noise; got {options.n_components!r}. Or use missing='mean'."
+            f"missing='em' needs n_components as a count from 1 to {most - 1}, so that some "
+            f"variance is left for the noise; got {options.n_components!r}. Or use missing='mean'."
         )
     if not options.center:
         raise ValueError("missing='em' estimates the means, so it needs center=True.")

@@ -38,7 +38,9 @@ def solve(whole: Whole, options: Options) -> Solution:
         total = xp.sum(whole.z * whole.z, axis=(-2, -1))
         change = be.first_order_only(total - be.detach(total)) - xp.sum(growth, axis=-1)
         leftover = xp.where(leftover > 0, leftover + change, 0.0)
-    kept, axes, turn = (_padded(whole, part, asked, axis) for part, axis in ((kept, -1), (axes, -2), (turn, -2)))
+    kept, axes, turn = (
+        _padded(whole, part, asked, axis) for part, axis in ((kept, -1), (axes, -2), (turn, -2))
+    )
     axes = _completed(whole, axes, be.detach(kept) > 0)
     reason = "stacks, gradients and traced code take a complete decomposition"
     return Solution(
@@ -89,6 +91,7 @@ def _padded(whole: Whole, part: Array | None, count: int, axis: int) -> Array:
 def _completed(whole: Whole, axes: Array, real: Array) -> Array:
     """Give null components their fixed directions, and make all orthonormal."""
     be, xp = whole.be, whole.be.xp
-    axes = xp.where(real[..., None], axes, null_directions(be, 0, *axes.shape[-2:], axes.dtype))
+    nulls = null_directions(be, 0, axes.shape[-2], axes.shape[-1], axes.dtype)
+    axes = xp.where(real[..., None], axes, nulls)
     q = be.qr(axes.mT)[0].mT
     return xp.where(xp.sum(q * axes, axis=-1, keepdims=True) < 0, -q, q)

@@ -34,18 +34,18 @@ class Operator(NamedTuple):
 
 
 def eigh_cost(size: int, count: int, double: bool, costs: Costs) -> float:
-    """A direct decomposition for `count` eigenvectors."""
+    """Estimate a direct decomposition for `count` eigenvectors."""
     subset = min(1.0, 0.42 + 2.5 * count / size)
     return subset * (8.0 * size + 2 * costs.eigen) * size**2 * (1.7 if double else 1.0)
 
 
 def formed(size: int, double: bool, costs: Costs) -> Operator:
-    """A matrix held in memory."""
+    """Describe a matrix held in memory."""
     return Operator(size, 0.6 * costs.stream * size**2 * (1 + double), 2.5 * size**2, double, costs)
 
 
 def leading_cost(size: int, count: int, double: bool, costs: Costs) -> float:
-    """The cheaper way to the leading eigenpairs of a matrix held in memory."""
+    """Estimate the cheaper way to the leading eigenpairs of a matrix held in memory."""
     matrix = formed(size, double, costs)
     krylov = matrix.krylov_cost(count, matrix.best_block(count))
     return min(krylov, eigh_cost(size, count, double, costs))

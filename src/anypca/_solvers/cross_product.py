@@ -61,12 +61,14 @@ def _leading(
 ) -> tuple[Array, Array, float | None]:
     """Return the wanted eigenpairs: by iteration if few are wanted of many, else directly."""
     size, matrix = matrix.shape[0], be.cast(matrix, dtype)
-    asked = wanted.count if wanted.fraction is None else size
+    asked = wanted.most if wanted.fraction is None else size
     if size > 2 * _SMALL:
         operator, count = formed(size, dtype != be.xp.float32, be.costs), likely_count(wanted, size)
         direct = eigh_cost(size, asked, operator.double, be.costs)
         if KRYLOV_MARGIN * operator.krylov_cost(count, operator.best_block(count)) < direct:
-            lanczos = Lanczos(be, lambda rows: be.product(rows, matrix), operator, dtype, seed, direct)
+            lanczos = Lanczos(
+                be, lambda rows: be.product(rows, matrix), operator, dtype, seed, direct
+            )
             try:
                 found = lanczos.solve(wanted, tol)
                 return be.cast(found.values, be.wide), found.vectors, found.residual
@@ -112,4 +114,6 @@ def from_all(z: Centred, values: Array, vectors: Array, wanted: Wanted) -> Spect
     """Return the wanted part of a complete decomposition."""
     count = wanted.among(z.be.xp, values)
     others = values[count : z.max_rank]
-    return Spectrum(values[:count], vectors[:count, :], float(z.be.xp.sum(others)), float(others @ others))
+    return Spectrum(
+        values[:count], vectors[:count, :], float(z.be.xp.sum(others)), float(others @ others)
+    )

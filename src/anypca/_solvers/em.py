@@ -31,7 +31,9 @@ def _outer_rows(be: Backend, rows: Array) -> Array:
     return be.xp.reshape(rows[:, :, None] * rows[:, None, :], (rows.shape[0], -1))
 
 
-def posterior(be: Backend, centred: Array, seen: Array, loadings: Array, noise: Array) -> tuple[Array, Array]:
+def posterior(
+    be: Backend, centred: Array, seen: Array, loadings: Array, noise: Array
+) -> tuple[Array, Array]:
     """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
     xp, count = be.xp, loadings.shape[0]
     information = xp.reshape(seen @ _outer_rows(be, loadings.T), (-1, count, count))
@@ -91,7 +93,10 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
 
     def terms(block: Block) -> tuple[Array, ...]:
         cells = centring.explicit(block._replace(weights=None)) * root
-        observed, shares = be.cast(~xp.isnan(block.data), be.wide), block.row_weights(be, be.wide) / total
+        observed, shares = (
+            be.cast(~xp.isnan(block.data), be.wide),
+            block.row_weights(be, be.wide) / total,
+        )
         sums = None
         for run in runs(cells.shape[0], count):
             seen, share = observed[run, :], shares[run]
@@ -101,7 +106,9 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
             moments = xp.concat([seconds, scores], axis=1) * share[:, None]
             misfit = (centred - scores @ factors.loadings) * seen
             tally = seen @ xp.ones_like(factors.mean)
-            misfits = (misfit * misfit) @ xp.ones_like(factors.mean) / xp.where(tally > 0, tally, 1.0)
+            misfits = (
+                (misfit * misfit) @ xp.ones_like(factors.mean) / xp.where(tally > 0, tally, 1.0)
+            )
             parts = (
                 seen.T @ moments,
                 xp.sum(moments, axis=0),
@@ -127,7 +134,9 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
     noise = max(float(xp.sum(unexplained) / xp.sum(present)), floor)
     # Make the scores standard again.
     mean_score = overall[count * count :]
-    covariance = xp.reshape(overall[: count * count], (count, count)) - mean_score[:, None] * mean_score
+    covariance = (
+        xp.reshape(overall[: count * count], (count, count)) - mean_score[:, None] * mean_score
+    )
     mean = factors.mean + sums / present + xp.sum(slopes * (mean_score - centre), axis=1)
     loadings = (slopes @ xp.linalg.cholesky(covariance)).T
     first, second = float(misfits[0]), float(misfits[1])

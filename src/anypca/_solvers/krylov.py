@@ -9,7 +9,9 @@ from anypca._solvers.spectrum import Imprecise, Spectrum, Wanted
 from anypca._sources.centred import Centred
 
 
-def solve(z: Centred, wanted: Wanted, options: Options, operator: Operator, budget: float) -> Spectrum:
+def solve(
+    z: Centred, wanted: Wanted, options: Options, operator: Operator, budget: float
+) -> Spectrum:
     be, xp, promise = z.be, z.be.xp, z.source.promise
     eps = be.precision(z.dtype).eps
     tol = promise.relative if options.tol is None else options.tol
@@ -52,7 +54,9 @@ def _by_deflation(z: Centred, lanczos: Lanczos, count: int) -> tuple[Array, Arra
         found = lanczos._replace(apply=deflated).solve(Wanted(count - values.shape[0]), tol=0.0)
         level = abs(float(found.values[0]))
         largest = float(values[0]) if values.shape[0] else level
-        sure = max(1, int(xp.count_nonzero(error * level <= promise.square_slack(found.values, largest))))
+        sure = max(
+            1, int(xp.count_nonzero(error * level <= promise.square_slack(found.values, largest)))
+        )
         values = xp.concat([values, found.values[:sure]])
         axes = xp.concat([axes, orthonormal(be, found.vectors[:sure, :], axes)])
     order = xp.argsort(-values)

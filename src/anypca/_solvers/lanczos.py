@@ -58,12 +58,16 @@ class Lanczos(NamedTuple):
         be, xp, size, dtype = self.be, self.be.xp, self.operator.size, self.dtype
         rng = np.random.default_rng(self.seed)
         count = likely_count(wanted, size)
-        schedule = _Schedule(self.operator, block, self.budget, count if wanted.fraction is None else 0)
+        schedule = _Schedule(
+            self.operator, block, self.budget, count if wanted.fraction is None else 0
+        )
         basis, projected = be.full((0, size), 0.0, dtype), be.full((0, 0), 0.0, dtype)
         rows, used, probe = orthonormal(be, be.random(rng, (block, size), dtype)), 0, None
         for _ in range(MAX_STEPS):
             start, used = used, used + rows.shape[0]
-            room = min(size, max(3 * count + 4 * block, min(12 * count + 24 * block, _ROOMY_BASIS // size)))
+            room = min(
+                size, max(3 * count + 4 * block, min(12 * count + 24 * block, _ROOMY_BASIS // size))
+            )
             if used > basis.shape[0]:
                 basis, projected = _grown(be, basis, projected, min(size, max(used, room + block)))
             basis = be.written(basis, (slice(start, used), ...), rows)
@@ -76,7 +80,9 @@ class Lanczos(NamedTuple):
             restart = room <= used < size - block
             if schedule.is_due(used, count) or restart or used == size:
                 keep = min(used, count + max(block, count // 2)) if restart else min(used, count)
-                values, mix = be.top_eigh(projected[:used, :used], used if wanted.fraction else keep)
+                values, mix = be.top_eigh(
+                    projected[:used, :used], used if wanted.fraction else keep
+                )
                 count = _count_needed(be, wanted, values, used == size)
                 error = math.inf
                 if count <= used:
@@ -95,7 +101,10 @@ class Lanczos(NamedTuple):
             if restart:
                 basis = be.written(basis, (slice(0, keep), ...), mix[:keep, :] @ span)
                 diagonal = be.eye(keep, dtype) * values[:keep]
-                projected, used = be.written(projected, (slice(0, keep), slice(0, keep)), diagonal), keep
+                projected, used = (
+                    be.written(projected, (slice(0, keep), slice(0, keep)), diagonal),
+                    keep,
+                )
         raise Stalled(f"it had not converged after {MAX_STEPS} steps")
 
 
@@ -107,14 +116,14 @@ def _grown(be: Backend, basis: Array, projected: Array, capacity: int) -> tuple[
 
 
 def _count_needed(be: Backend, wanted: Wanted, values: Array, complete: bool) -> int:
-    """Return the count wanted or, for a fraction not yet reached, an estimate above those at hand."""
+    """Return the count wanted or, for a fraction not yet reached, an estimate of it."""
     count, found = wanted.among(be.xp, values), values.shape[0]
     if wanted.fraction is None or count <= found or complete:
         return min(count, found) if complete else count
     settled = max(1, found // 3)
     short = wanted.fraction - float(be.xp.sum(values[:settled]))
     estimate = settled + short / max(float(values[settled - 1]), 1e-30)
-    return max(count, int(min(estimate, wanted.count)))
+    return max(count, int(min(estimate, wanted.most)))
 
 
 class _Schedule:

@@ -30,7 +30,9 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
         overlap = rows @ rows.T
         lengths = xp.sqrt(be.diagonal(overlap) + lost)
         inverse = be.inverse_cholesky(overlap)
-        growth = math.inf if inverse is None else float(xp.max(xp.sum((inverse * lengths) ** 2, axis=1)))
+        growth = (
+            math.inf if inverse is None else float(xp.max(xp.sum((inverse * lengths) ** 2, axis=1)))
+        )
         if growth * count * eps < 0.1:
             rows = inverse @ rows
             if growth < 2:

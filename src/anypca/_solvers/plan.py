@@ -35,16 +35,18 @@ class Problem(NamedTuple):
     @property
     def operator(self) -> Operator:
         """The scatter matrix, applied by a pass over the data."""
-        per_cell, per_vector = (1.2 * self.costs.stream, 3.7) if self.nonzeros is None else (300, 26)
+        per_cell, per_vector = (
+            (1.2 * self.costs.stream, 3.7) if self.nonzeros is None else (300, 26)
+        )
         per_pass = self.cells * (per_cell * (1 + self.double) + self.fetch_cost)
         return Operator(self.width, per_pass, self.cells * per_vector, self.double, self.costs)
 
     def direct_cost(self, size: int, length: int, passes: int) -> float:
-        """A cross product of `size` x `size` over `length` lines, and its decomposition."""
+        """Estimate a `size` x `size` cross product over `length` lines, and its decomposition."""
         product = float(length) * size**2 * (1 + self.double)
         if self.nonzeros is not None:
             product = min(2.0 * length * size**2, 3000.0 * self.nonzeros**2 / length)
-        count = self.wanted.count if self.wanted.fraction is None else max(1, size // 4)
+        count = self.wanted.most if self.wanted.fraction is None else max(1, size // 4)
         reading = passes * self.operator.per_pass + 8 * self.costs.stream * size**2
         return product + reading + leading_cost(size, min(count, size), self.double, self.costs)
 
@@ -61,7 +63,7 @@ class Plan(NamedTuple):
 
 def likely_count(wanted: Wanted, size: int) -> int:
     """Guess how many components a fraction will need; the first Krylov steps correct it."""
-    return wanted.count if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
+    return wanted.most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,7 +95,9 @@ def plan(problem: Problem, asked: str) -> Plan:
 def _refuse_impossible(problem: Problem, asked: str, count: int, direct: list[str]) -> None:
     n, d = problem.rows, problem.width
     if (asked == "svd" and not problem.has_rows) or (asked == "gram" and not problem.has_columns):
-        raise ValueError(f"solver={asked!r} does not work on moments or batches; use solver='auto'.")
+        raise ValueError(
+            f"solver={asked!r} does not work on moments or batches; use solver='auto'."
+        )
     too_square = asked in ("covariance", "gram") and asked not in direct
     if too_square or (asked == "svd" and min(n, d) * d > max(MAX_SQUARE**2, problem.cells)):
         raise ValueError(

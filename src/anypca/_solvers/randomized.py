@@ -13,11 +13,13 @@ def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
     be, xp, sketch = z.be, z.be.xp, options.sketch
     n, d = z.source.shape
     if wanted.fraction is not None:
-        raise ValueError("solver='randomized' needs a count of components; a fraction needs 'auto'.")
+        raise ValueError(
+            "solver='randomized' needs a count of components; a fraction needs 'auto'."
+        )
     iterations = sketch.iterations
     if iterations is None:
-        iterations = 7 if wanted.count < 0.1 * min(n, d) else 4
-    shape = (min(wanted.count + sketch.oversamples, d), d)
+        iterations = 7 if wanted.most < 0.1 * min(n, d) else 4
+    shape = (min(wanted.most + sketch.oversamples, d), d)
     rows = orthonormal(be, be.random(np.random.default_rng(options.seed), shape, z.dtype))
     product = first = z.apply(rows)
     for _ in range(iterations):
@@ -31,10 +33,10 @@ def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
     rows, product = be.cast(rows, be.wide), be.cast(product, be.wide)
     sizes, mix = be.top_eigh(product @ rows.T, shape[0])
     rank = int(xp.count_nonzero(sizes > 16 * be.precision(z.dtype).eps * sizes[0]))
-    if rank < wanted.count and z.dtype != be.wide:
+    if rank < wanted.most and z.dtype != be.wide:
         raise Imprecise
     values, axes = be.svd((mix[:rank, :] / xp.sqrt(sizes[:rank, None])) @ product)
-    count = min(rank, wanted.count)
+    count = min(rank, wanted.most)
     values, axes = values[:count] ** 2, axes[:count, :]
-    leftover = 1 - float(xp.sum(values)) if count == wanted.count < z.max_rank else 0.0
+    leftover = 1 - float(xp.sum(values)) if count == wanted.most < z.max_rank else 0.0
     return Spectrum(values, axes, leftover, leftover_squares(z, be.cast(first, be.wide), axes))

@@ -56,7 +56,9 @@ def count_to_find(options: Options, count: Count, width: int) -> int:
             "n_components='mle' is only supported if n_samples >= n_features; "
             "n_components='threshold' works on wide data."
         )
-    return most if isinstance(options.n_components, int) else min(most, max(count.rows, _MAX_PADDED))
+    return (
+        most if isinstance(options.n_components, int) else min(most, max(count.rows, _MAX_PADDED))
+    )
 
 
 def settled_leftover(leftover: Any, largest: Any, floor: float, others: int) -> Any:

@@ -6,17 +6,17 @@ from anypca._backends import Array
 
 
 class Wanted(NamedTuple):
-    """At most `count` components or, given a `fraction`, the fewest that explain more than it."""
+    """At `most` so many components or, given a `fraction`, the fewest that explain more than it."""
 
-    count: int
+    most: int
     fraction: float | None = None
 
     def among(self, xp: Any, shares: Array) -> int:
         """Return how many are wanted of those with these leading shares of the variance."""
         if self.fraction is None:
-            return self.count
+            return self.most
         short = xp.count_nonzero(xp.cumulative_sum(shares) <= self.fraction)
-        return min(self.count, int(short) + 1)
+        return min(self.most, int(short) + 1)
 
 
 class Spectrum(NamedTuple):

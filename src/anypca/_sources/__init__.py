@@ -21,7 +21,9 @@ def as_source(given: Input, weights: Any = None, target: Backend | None = None) 
     source: Source
     if given.kind == "dask":
         if target is not None:
-            raise ValueError("device= does not apply to Dask arrays, whose chunks stay on the workers.")
+            raise ValueError(
+                "device= does not apply to Dask arrays, whose chunks stay on the workers."
+            )
         from anypca._sources.dask import DaskSource
 
         source = DaskSource(given, weights)

@@ -76,11 +76,15 @@ class Source:
     #: Stored cells, if the data is sparse.
     nonzeros: int | None = None
     names: tuple[str, ...] | None = None
+    #: The statistics of the last fit, if they are complete and small enough to keep.
+    summed: Statistics | None = None
     progress = False
     passes = 0
     advance: Callable[[int], Any] | None = None
 
-    def __init__(self, be: Backend, shape: tuple[int, int], dtype: DType, weights: Array | None = None) -> None:
+    def __init__(
+        self, be: Backend, shape: tuple[int, int], dtype: DType, weights: Array | None = None
+    ) -> None:
         #: The backend that computes, and the dtype of the model.
         self.be, self.shape, self.dtype = be, shape, dtype
         self.local_cells = shape[0] * shape[1]
@@ -112,7 +116,7 @@ class Source:
         return self.fold(visit, walk)
 
     def map_rows(self, function: Callable[[Block], Array], like: Array, out: Any = None) -> Any:
-        """Stack the results for all rows. Each is shaped and typed as `like`, but for its length."""
+        """Stack the results for all rows, each shaped and typed as `like` but for its length."""
         walk = Walk(self.dtype)
         if out is None:
             out = self.be.writable((self.shape[0], *like.shape[1:]), like.dtype)

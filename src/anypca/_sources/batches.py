@@ -49,7 +49,9 @@ def weighted_batches(batches: Iterable[Any], weights: Any) -> Iterator[tuple[Any
             yield batch, start, None if weights is None else weights[start:stop]
         start = stop
     if weights is not None and length_of(weights) != start:
-        raise ValueError(f"sample_weight has {length_of(weights)} entries for {start} rows; pass one each.")
+        raise ValueError(
+            f"sample_weight has {length_of(weights)} entries for {start} rows; pass one each."
+        )
 
 
 class BatchSource(Chunked):
@@ -81,7 +83,9 @@ class BatchSource(Chunked):
                 if self.advance:
                     self.advance(rows)
         tolerance = 1e3 * be.precision(be.wide).eps * math.sqrt(self.shape[0])
-        if self.checksum is not None and not math.isclose(checksum, self.checksum, rel_tol=tolerance):
+        if self.checksum is not None and not math.isclose(
+            checksum, self.checksum, rel_tol=tolerance
+        ):
             raise ValueError(
                 "This fit reads the batches several times, but they changed between passes. Turn "
                 "off random augmentation and drop_last, or store the batches first."

@@ -82,7 +82,9 @@ def cast(be: Backend, data: Any, dtype: DType) -> Any:
 
 def filled(be: Backend, data: Any, values: Array) -> Any:
     """Replace NaN by the column's entry of `values`."""
-    return mapped(be, data, lambda cells, fill: be.xp.where(be.xp.isnan(cells), fill, cells), values)
+    return mapped(
+        be, data, lambda cells, fill: be.xp.where(be.xp.isnan(cells), fill, cells), values
+    )
 
 
 def shifted(be: Backend, data: Any, origin: Array, unit: Array | None = None) -> Any:

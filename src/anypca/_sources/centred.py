@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from anypca._backends import Array, Backend, DType
@@ -15,6 +16,8 @@ from anypca._statistics import Statistics
 #: While the squared mean is under this multiple of the variance, a product with thin vectors
 #: can subtract it afterwards, which spares a shifted copy of each block.
 _MILD_OFFSET = 1000.0
+#: Up to this width a scatter matrix is kept after the fit, so that rows can be added later.
+MAX_RESUMABLE = 256
 
 
 class Centring:
@@ -34,7 +37,11 @@ class Centring:
         heavy = found.count.weight * mean * mean > found.squares
         # For each way to treat a block: what is subtracted first, what is left, and the fill value.
         self.shifts = {}
-        for way, origin in (("none", zero), ("dense", mean), ("sparse", xp.where(heavy, mean, zero))):
+        for way, origin in (
+            ("none", zero),
+            ("dense", mean),
+            ("sparse", xp.where(heavy, mean, zero)),
+        ):
             origin = be.cast(origin if center else zero, dtype)
             left = be.cast((found.origin - origin) + found.offset, dtype)
             fill = None if found.present is None else left
@@ -80,7 +87,12 @@ class Centred:
         self.source, self.be, self.dtype, self.center = source, be, dtype, options.center
         gaps = options.missing != "raise"
         # With gaps, a second pass is cheaper than the three products that one pass would need.
-        found = source.statistics(Request(dtype, scatter and not gaps, gaps, options.scale))
+        rows, width = source.shape
+        trivial = source.nonzeros is None and rows * width * width < be.costs.call
+        scatter = trivial or (scatter and not gaps)
+        found = source.statistics(Request(dtype, scatter, gaps, options.scale))
+        if found.scatter is not None and width <= MAX_RESUMABLE:
+            source.summed, found = found, replace(found, scatter=found.scatter * 1)
         if found.present is not None:
             refuse_empty_columns(be, found.present <= 0, source.names)
         self.found, self.count = found, found.count
@@ -94,7 +106,7 @@ class Centred:
 
     def _normalise(self, scale: bool) -> None:
         """Set `factor`, and `gain`, which turns singular values of Z into standard deviations."""
-        be, xp, found = self.be, self.be.xp, self.found
+        xp, found = self.be.xp, self.found
         sizes, gain = self.std, 1.0
         if not self.center:
             sizes = xp.hypot(sizes, self.mean * math.sqrt(found.count.weight / found.count.dof))
@@ -190,7 +202,9 @@ class Centred:
             return gram
         # Centring the columns projects the roots of the weights out of both sides.
         weights = self.source.weights
-        roots = xp.sqrt((be.full((n,), 1.0, be.wide) if weights is None else weights) / self.count.weight)
+        roots = xp.sqrt(
+            (be.full((n,), 1.0, be.wide) if weights is None else weights) / self.count.weight
+        )
         along = gram @ roots
         along -= 0.5 * (along @ roots) * roots
         return be.add_outer(be.add_outer(gram, -along, roots), -roots, along)

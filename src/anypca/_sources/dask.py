@@ -86,7 +86,7 @@ class DaskSource(Chunked):
         advance = self.advance
         if advance is None:
             return result.compute()
-        client = getattr(dask.base.get_scheduler(), "__self__", None)
+        client: Any = getattr(dask.base.get_scheduler(), "__self__", None)
         if hasattr(client, "compute"):
             from distributed import as_completed
 

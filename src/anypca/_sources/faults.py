@@ -23,7 +23,9 @@ def refuse_bad_cells(
 ) -> None:
     """Raise for the first cell that is infinite, or NaN where `gaps` are not allowed."""
     xp, flag = be.xp, be.xp.float32
-    problems = [(xp.isinf, "infinity (inf)", "Replace it with a finite value or NaN, or drop the row.")]
+    problems = [
+        (xp.isinf, "infinity (inf)", "Replace it with a finite value or NaN, or drop the row.")
+    ]
     if not gaps:
         way_out = "Drop or fill it, or fit with missing='mean' or missing='em'."
         problems.append((xp.isnan, "NaN (a missing or masked cell)", way_out))
@@ -44,7 +46,9 @@ def refuse_empty_columns(be: Backend, empty: Array, names: tuple[str, ...] | Non
     if bool(be.xp.any(empty)):
         indices = be.to_numpy(be.xp.nonzero(empty)[0])
         labels = listing(column_label(names, int(index)) for index in indices)
-        raise ValueError(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
+        raise ValueError(
+            f"Every value is missing (NaN) in column {labels}. Drop each empty column."
+        )
 
 
 def magnitudes(source: Source, gaps: bool) -> Array:

@@ -33,7 +33,9 @@ def read_frame(table: Any, wanted: tuple[str, ...] | None) -> tuple[Array, tuple
     else:
         frame = nw.from_native(table.set_axis(names, axis=1) if pandas else table, eager_only=True)
         values, library = _numbers(frame), str(frame.implementation)
-    return (values, names, library) if order is None else (values[:, order], wanted or names, library)
+    return (
+        (values, names, library) if order is None else (values[:, order], wanted or names, library)
+    )
 
 
 def column_order(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
@@ -95,7 +97,8 @@ def _not_numbers(columns: Sequence[nw.Series[Any]]) -> str:
     if commas:
         message += (
             f" {listing(commas)} seem to hold numbers with decimal commas or thousands separators: "
-            "read the file with decimal=',' or thousands=',' (pandas), or decimal_comma=True (polars)."
+            "read the file with decimal=',' or thousands=',' (pandas), or decimal_comma=True "
+            "(polars)."
         )
     return message
 

@@ -47,7 +47,7 @@ def open_input(X: Any, names: tuple[str, ...] | None = None, *, view: bool = Tru
         raise ValueError(
             "Complex data not supported. Put the real and imaginary parts in separate columns."
             if "complex" in str(X.dtype)
-            else f"The data has dtype {X.dtype}, but PCA needs numbers, not text, dates or records. "
+            else f"The data has dtype {X.dtype}, but PCA needs numbers, not text or dates. "
             "Drop or encode those columns and convert the rest with astype(float)."
         )
     if sparse:
@@ -89,16 +89,36 @@ def _as_numpy(X: Any) -> Array:
     return array
 
 
+def positional(X: Any) -> Any:
+    """Return `X` as something with a shape, and without column names."""
+    return open_input(X).data if hasattr(X, "columns") or not hasattr(X, "shape") else X
+
+
+def host_rows(X: Any, names: tuple[str, ...] | None, most: int, row: int | None) -> Array:
+    """Return one `row`, or at `most` evenly spaced ones, as a dense NumPy array."""
+    given = open_input(X, names)
+    refuse_non_matrix(given.data.shape)
+    count = given.data.shape[0]
+    picks = range(count)[:: -(-count // most)] if row is None else range(count)[row:][:1]
+    if not picks:
+        raise ValueError(f"There is no row {row or 0} among {count} rows.")
+    if isinstance(given.data, Sparse):
+        return moved(given, HOST).native[np.asarray(picks)].toarray()
+    rows = given.data[picks.start : picks[-1] + 1 : picks.step, :]
+    rows = rows.compute() if given.kind == "dask" else rows
+    return rows.toarray() if _is_sparse(rows) else given.be.to_numpy(rows)
+
+
 def refuse_non_matrix(shape: tuple[int, ...]) -> None:
     if len(shape) < 2:
         raise ValueError(
-            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Reshape your data with "
-            "X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
+            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Reshape your data "
+            "with X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
         )
     if len(shape) > 2:
         raise ValueError(
-            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Only anypca.fit on a "
-            "dense array in memory takes a stack; otherwise reshape it to (rows, columns)."
+            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Only anypca.fit on "
+            "a dense array in memory takes a stack; otherwise reshape it to (rows, columns)."
         )
     if not shape[1]:
         raise ValueError(

@@ -55,8 +55,10 @@ def _guess_origin(
     if unit is not None:
         sample = sample / be.cast(unit, request.dtype)
     if request.gaps:
-        seen = ~xp.isnan(sample)
-        anchor = xp.where(xp.any(seen, axis=0), xp.max(xp.where(seen, sample, -xp.inf), axis=0), 0.0)
+        seen = xp.isfinite(sample)
+        anchor = xp.where(
+            xp.any(seen, axis=0), xp.max(xp.where(seen, sample, -xp.inf), axis=0), 0.0
+        )
         tally = xp.sum(be.cast(seen, request.dtype), axis=0)
         steps = xp.where(seen, sample - anchor, 0.0)
         return anchor + xp.sum(steps, axis=0) / xp.where(tally > 0, tally, 1.0)
@@ -107,4 +109,6 @@ def _sweep(
             scatter, moved, pairs = move(scatter, others[1], others[2], -offset)
             links = (moved, pairs)
         squares = be.diagonal(scatter)
-    return Statistics(count, be.cast(origin, be.wide), offset, squares, scatter, unit, present, links)
+    return Statistics(
+        count, be.cast(origin, be.wide), offset, squares, scatter, unit, present, links
+    )

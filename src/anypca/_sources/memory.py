@@ -43,7 +43,9 @@ class Resident(Source):
         workers = min(self.be.workers(), int(work / _WORK_PER_THREAD))
         return workers if 12 * walk.result_cells * workers <= _RESULT_BUDGET else 0
 
-    def share_out(self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool) -> Any:
+    def share_out(
+        self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
+    ) -> Any:
         unit = "rows" if walk.axis == ROWS else "columns"
         with self.one_pass(self.shape[walk.axis], unit):
             if self.advance:
@@ -91,13 +93,17 @@ class DenseSource(Resident):
 
 
 class SparseSource(Resident):
-    """A sparse matrix. It is centred implicitly, but for columns whose mean exceeds their spread."""
+    """A sparse matrix. It is centred implicitly, except where a mean exceeds the spread."""
 
     #: Sparse products add up row by row, which float32 can only do for so long.
     max_block_rows = 2**16
 
     def __init__(
-        self, be: Backend, data: Sparse, weights: Array | None = None, corner: tuple[int, int] = (0, 0)
+        self,
+        be: Backend,
+        data: Sparse,
+        weights: Array | None = None,
+        corner: tuple[int, int] = (0, 0),
     ) -> None:
         super().__init__(be, data, weights, corner)
         self.nonzeros = data.values.shape[0]
@@ -108,7 +114,9 @@ class SparseSource(Resident):
     @functools.cached_property
     def row_blocks(self) -> list[Block]:
         n, workers = self.shape[0], self.be.workers()
-        pieces = max(n / self.max_block_rows, 16 * workers * (self.nonzeros or 0) / self.be.block_budget)
+        pieces = max(
+            n / self.max_block_rows, 16 * workers * (self.nonzeros or 0) / self.be.block_budget
+        )
         step = -(-n // (workers * max(1, math.ceil(pieces / workers))))
         spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
         return [self.block(self.data.rows(span.start, span.stop), span) for span in spans]
@@ -120,7 +128,9 @@ class SparseSource(Resident):
             blocks = self.row_blocks
         workers = self.workers(8 * (self.nonzeros or 0), walk)
         share = -(-len(blocks) // max(1, workers))
-        runs: list[Iterable[Block]] = [blocks[at : at + share] for at in range(0, len(blocks), share)]
+        runs: list[Iterable[Block]] = [
+            blocks[at : at + share] for at in range(0, len(blocks), share)
+        ]
         if walk.dense:
             runs = [self._densified(run) for run in runs]
         return self.share_out(visit, runs, walk, blas=not workers)

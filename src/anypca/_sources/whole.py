@@ -56,7 +56,11 @@ class Whole:
         if seen is None and math.isfinite(float(xp.sum(x))):
             return
         stack = xp.reshape(x, (-1, *x.shape[-2:]))
-        bad = ~xp.isfinite(stack) if seen is None else xp.isinf(stack) | xp.all(xp.isnan(stack), axis=1)[:, None, :]
+        bad = (
+            ~xp.isfinite(stack)
+            if seen is None
+            else xp.isinf(stack) | xp.all(xp.isnan(stack), axis=1)[:, None, :]
+        )
         if not bool(xp.any(bad)):
             return
         index = int(xp.nonzero(xp.any(bad, axis=(1, 2)))[0][0])

@@ -1,0 +1,281 @@
+"""`PCA`: scikit-learn's interface over `anypca.fit`. It holds no mathematics."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import validate_data
+
+from anypca._backends import Array, backend_of
+from anypca._fit import fit_with
+from anypca._model import PCAModel
+from anypca._moments import Moments, moments_of
+from anypca._options import SOLVERS, NComponents, Options, Sketch, Whiten, check_choice, check_whole
+from anypca._rows import Misplaced
+from anypca._sources.inputs import positional, refuse_non_matrix
+
+#: "full" asks for the exact answer, which "auto" gives sooner.
+_THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
+#: Programs flip, rotate or replace these attributes, and expect `transform` to follow.
+_EDITABLE = {"components_": "components", "mean_": "mean"}
+
+
+@dataclass(slots=True)
+class _Fitted:
+    """A model, the sums that `partial_fit` adds to, or both."""
+
+    options: Options
+    model: PCAModel | None = None
+    moments: Moments | None = None
+
+
+class _FromModel:
+    """A fitted attribute: the estimator's own copy of one of the model's, made when first read."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, estimator: "PCA | None", owner: type) -> Any:
+        if estimator is None:
+            return self
+        value = getattr(estimator.model_, self.source)
+        estimator.__dict__[self.name] = value = value if isinstance(value, int) else value * 1
+        return value
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Principal component analysis with the interface of `sklearn.decomposition.PCA`.
+
+    It takes whatever `anypca.fit` takes, tensors and GPU arrays included, but no stacks.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle", "threshold" or None
+    copy : bool
+        Has no effect: the input is neither changed nor copied.
+    whiten : bool or "zca"
+    svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}
+        Or a solver of `anypca.fit`. All but "randomized" are exact.
+    tol : float
+        The relative residual at which "arpack" stops; 0 is machine precision.
+    iterated_power : int or "auto"
+    n_oversamples : int
+    power_iteration_normalizer : {"auto", "QR", "LU", "none"}
+        Settings of the randomized solver. All but "none" orthonormalise each iterate.
+    random_state : int, RandomState or None
+        Seeds the iterative solvers. None is the seed 0, not NumPy's global generator.
+    center, scale, missing
+        As for `anypca.fit`.
+
+    Attributes
+    ----------
+    model_ : PCAModel
+    components_ : array of shape (k, d)
+    explained_variance_, explained_variance_ratio_, singular_values_ : array of shape (k,)
+    mean_, scale_ : array of shape (d,)
+    noise_variance_ : array of shape ()
+    n_components_, n_samples_, n_features_in_ : int
+    feature_names_in_ : array of str
+
+    Examples
+    --------
+    >>> from anypca import PCA
+    >>> from sklearn.datasets import load_iris
+    >>> PCA(n_components=2).fit(load_iris().data).explained_variance_ratio_.round(3)
+    array([0.925, 0.053])
+    """
+
+    components_ = _FromModel("components")
+    explained_variance_ = _FromModel("explained_variance")
+    explained_variance_ratio_ = _FromModel("explained_variance_ratio")
+    singular_values_ = _FromModel("singular_values")
+    noise_variance_ = _FromModel("noise_variance")
+    mean_ = _FromModel("mean")
+    scale_ = _FromModel("scale")
+    n_components_ = _FromModel("n_components")
+    n_samples_ = _FromModel("n_samples")
+
+    def __init__(
+        self,
+        n_components: NComponents = None,
+        *,
+        copy: bool = True,
+        whiten: Whiten = False,
+        svd_solver: str = "auto",
+        tol: float = 0.0,
+        iterated_power: int | str = "auto",
+        n_oversamples: int = 10,
+        power_iteration_normalizer: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+        center: bool = True,
+        scale: bool = False,
+        missing: str = "raise",
+    ) -> None:
+        self.n_components = n_components
+        self.copy = copy
+        self.whiten = whiten
+        self.svd_solver = svd_solver
+        self.tol = tol
+        self.iterated_power = iterated_power
+        self.n_oversamples = n_oversamples
+        self.power_iteration_normalizer = power_iteration_normalizer
+        self.random_state = random_state
+        self.center = center
+        self.scale = scale
+        self.missing = missing
+
+    def _options(self) -> Options:
+        """Translate scikit-learn's parameters."""
+        normalizer, power = self.power_iteration_normalizer, self.iterated_power
+        check_choice("copy", self.copy, (True, False))
+        check_choice("svd_solver", self.svd_solver, (*_THEIR_SOLVERS, *SOLVERS))
+        check_choice("power_iteration_normalizer", normalizer, ("auto", "QR", "LU", "none"))
+        sketch = Sketch(
+            check_whole("n_oversamples", self.n_oversamples, least=1),
+            None if power == "auto" else check_whole("iterated_power", power),
+            orthogonalise=normalizer != "none",
+        )
+        solver = _THEIR_SOLVERS.get(self.svd_solver, self.svd_solver)
+        if isinstance(self.random_state, np.random.RandomState):
+            draws = solver in ("krylov", "randomized")
+            seed = int(self.random_state.randint(2**31 - 1)) if draws else 0
+        else:
+            seed = (
+                0 if self.random_state is None else check_whole("random_state", self.random_state)
+            )
+        shape = (self.n_components, self.center, self.scale, self.whiten, self.missing)
+        options = Options(*shape, solver, self.tol, seed, sketch)
+        if self.svd_solver != "arpack" and not (
+            self.tol and (solver == "krylov" or self.missing == "em")
+        ):
+            options.tol = None
+        return options
+
+    def _adopt(self, fitted: _Fitted, X: Any, width: int) -> Self:
+        """Replace the fitted state, once nothing can fail any more."""
+        state = self.__dict__
+        for name in [name for name in state if name.endswith("_") and hasattr(PCA, name)]:
+            del state[name]
+        if hasattr(X, "columns") or "feature_names_in_" in state:
+            validate_data(self, X, skip_check_array=True)
+        self._fitted, self.n_features_in_ = fitted, width
+        return self
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the model to the rows of `X`, forgetting earlier ones. `y` is ignored."""
+        if len(getattr(X, "shape", ())) > 2:
+            refuse_non_matrix(X.shape)
+        fitted = _Fitted(self._options())
+        fitted.model, fitted.moments = fit_with(X, fitted.options, sample_weight, resumable=True)
+        refuse_non_matrix(fitted.model.components.shape)
+        return self._adopt(fitted, X, fitted.model.n_features)
+
+    @available_if(lambda self: self.missing != "em")  # type: ignore[untyped-decorator]
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add any number of rows to those seen so far. The decomposition waits until it is read.
+
+        Examples
+        --------
+        >>> from anypca import PCA
+        >>> PCA(1).partial_fit([[0.0]]).partial_fit([[2.0], [4.0]]).mean_
+        array([2.])
+        """
+        options = self._options()
+        if not self.__sklearn_is_fitted__():
+            moments = moments_of(X, sample_weight, self.missing)
+            options.count(moments.n_features, moments.n_features)
+            return self._adopt(_Fitted(options, None, moments), X, moments.n_features)
+        added = moments_of(self._checked(X), sample_weight, self.missing)
+        if self._fitted.moments is None:
+            raise ValueError(
+                "fit kept only the components of this data, so rows cannot be added exactly. "
+                "Pass the first rows to partial_fit as well, on a new estimator."
+            )
+        moments, names = self._fitted.moments + added, self.__dict__.pop("feature_names_in_", None)
+        self._adopt(_Fitted(options, None, moments), None, moments.n_features)
+        if names is not None:
+            self.feature_names_in_ = names
+        return self
+
+    @property
+    def model_(self) -> PCAModel:
+        """The fitted `PCAModel`."""
+        state = self.__dict__
+        fitted: _Fitted | None = state.get("_fitted")
+        if fitted is None:
+            raise NotFittedError("This PCA is not fitted yet. Call fit or partial_fit first.")
+        if fitted.model is None:
+            fitted.model, _ = fit_with(fitted.moments, fitted.options)
+        model = fitted.model
+        for name, source in _EDITABLE.items():
+            if name in state:
+                model = model._edited(source, state[name])
+        return model
+
+    def _checked(self, X: Any) -> Any:
+        """Return `X` with its columns in the given order, as scikit-learn reads them."""
+        if hasattr(X, "columns") or "feature_names_in_" in self.__dict__:
+            validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
+        if type(X) is not np.ndarray:
+            X = positional(X)
+        if len(X.shape) < 2:
+            refuse_non_matrix(X.shape)
+        return X
+
+    def transform(self, X: Any) -> Array:
+        """Project rows on the components."""
+        try:
+            return self.model_.transform(self._checked(X))
+        except Misplaced as error:
+            where = (
+                f"{type(self).__name__}.transform() must use the same namespace and device as fit"
+            )
+            raise Misplaced(f"{where}; the model is in model_. {error}") from None
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+        """Fit the model and project the same rows."""
+        return self.fit(X, sample_weight=sample_weight).model_.transform(positional(X))
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Rebuild rows from their scores."""
+        return self.model_.inverse_transform(positional(X))
+
+    def score_samples(self, X: Any) -> Array:
+        """Return each row's log density under probabilistic PCA."""
+        return self.model_.score_samples(self._checked(X))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Return the mean log density of the rows."""
+        scores = self.score_samples(X)
+        be = backend_of(scores)
+        with be.guard():
+            return be.total(be.cast(scores, be.wide)) / int(scores.shape[0])
+
+    def get_covariance(self) -> Array:
+        """Return the model's covariance matrix."""
+        return self.model_.covariance()
+
+    def get_precision(self) -> Array:
+        """Return the inverse of the model's covariance matrix."""
+        return self.model_.precision()
+
+    @property
+    def _n_features_out(self) -> int:
+        model = self.model_
+        return model.n_features if model.whiten == "zca" else model.n_components
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in self.__dict__
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = tags.array_api_support = True
+        tags.input_tags.allow_nan = self.missing != "raise"
+        return tags

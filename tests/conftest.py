@@ -1,0 +1,66 @@
+"""`--backend NAME` chooses the array libraries. Tests without the `xp` fixture count as NumPy's."""
+
+import os
+from pathlib import Path
+
+import pytest
+from libraries import GPU, NAMES, family, open_library
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=NAMES, help="default: all")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*families): run on these array libraries only")
+    for name in config.getoption("backend") or ():
+        try:
+            open_library(name)
+        except Exception as error:
+            raise pytest.UsageError(f"The backend {name} cannot be used: {error!r}") from error
+
+
+def pytest_generate_tests(metafunc):
+    if "xp" in metafunc.fixturenames:
+        metafunc.parametrize("xp", NAMES, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("backend") or NAMES
+
+    def wanted(item):
+        name = getattr(getattr(item, "callspec", None), "params", {}).get("xp", "numpy")
+        only = item.get_closest_marker("only")
+        return name in chosen and (only is None or family(name) in only.args or name in only.args)
+
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture
+def xp(request, monkeypatch):
+    """One array library: call it to make an array."""
+    name = request.param
+    try:
+        library = open_library(name)
+    except Exception:
+        if name in GPU:
+            pytest.skip(f"{name} needs a GPU")
+        raise
+    if name == "torch-native":
+        monkeypatch.setattr("anypca._backends.torch.TorchBackend.host_view", lambda self, x: None)
+    return library
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public data sets."""
+    if "ANYPCA_DATA" not in os.environ:
+        pytest.skip("ANYPCA_DATA is not set")
+    return Path(os.environ["ANYPCA_DATA"])

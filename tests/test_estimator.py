@@ -1,0 +1,184 @@
+"""`anypca.PCA` beside scikit-learn's."""
+
+import pickle
+
+import joblib
+import numpy as np
+import pytest
+import sklearn
+import sklearn.decomposition
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_promise, assert_same, decaying, normal
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.datasets import load_digits
+from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import NearestCentroid
+from sklearn.pipeline import make_pipeline
+from sklearn.utils import estimator_checks as checks
+
+import anypca
+from anypca import PCA
+
+ATTRIBUTES = "components_ explained_variance_ explained_variance_ratio_ singular_values_ mean_"
+
+
+@pytest.mark.parametrize(
+    "pca",
+    [PCA(), PCA(1, whiten=True, svd_solver="arpack"), PCA(2, scale=True, missing="mean")],
+    ids=str,
+)
+def test_check_estimator(pca):
+    results = checks.check_estimator(pca, on_fail=None, on_skip=None)
+    failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
+    assert len(results) > 40
+    assert not failed
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        checks.check_dataframe_column_names_consistency,
+        checks.check_transformer_get_feature_names_out,
+        checks.check_transformer_get_feature_names_out_pandas,
+        checks.check_get_feature_names_out_error,
+        checks.check_set_output_transform,
+        checks.check_set_output_transform_pandas,
+        checks.check_set_output_transform_polars,
+        checks.check_global_output_transform_pandas,
+        checks.check_global_set_output_transform_polars,
+    ],
+)
+@pytest.mark.filterwarnings("ignore:X (has|does not have valid) feature names")
+def test_column_name_and_output_checks(check):
+    check("PCA", PCA())
+
+
+@pytest.mark.only("strict", "torch", "cupy")
+def test_array_api_checks(xp, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    namespace, device = {
+        "strict": ("array_api_strict", "device1"),
+        "strict-no-float64": ("array_api_strict", "no_float64"),
+        "torch-cuda": ("torch", "cuda"),
+        "cupy": ("cupy", None),
+    }.get(xp.name, ("torch", "cpu"))
+    dtype = "float64" if xp.has_float64 else "float32"
+    checks.check_array_api_input("PCA", PCA(3), namespace, device, dtype, check_values=True)
+    if xp.has_float64:
+        checks.check_array_api_same_namespace("PCA", PCA(3), namespace, device)
+
+
+def test_has_every_parameter_with_its_default():
+    assert sklearn.decomposition.PCA().get_params().items() <= PCA().get_params().items()
+
+
+@pytest.mark.parametrize("shape", [(200, 12), (40, 40), (15, 60)])
+@pytest.mark.parametrize("solver", ["auto", "full", "covariance_eigh", "arpack", "randomized"])
+@pytest.mark.parametrize("whiten", [False, True])
+def test_agrees_with_scikit_learn(shape, solver, whiten):
+    X, new = decaying(*shape), normal(7, shape[1])
+    ours = PCA(4, svd_solver=solver, whiten=whiten, iterated_power=20).fit(X)
+    theirs = sklearn.decomposition.PCA(4, svd_solver="full", whiten=whiten).fit(X)
+    for name in [*ATTRIBUTES.split(), "n_components_", "n_samples_", "n_features_in_"]:
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-9, err_msg=name)
+    assert_allclose(ours.transform(new), theirs.transform(new), atol=1e-8)
+    assert_allclose(ours.inverse_transform(new[:, :4]), theirs.inverse_transform(new[:, :4]))
+    assert_array_equal(ours.get_feature_names_out(), theirs.get_feature_names_out())
+    if shape[0] >= shape[1] and not whiten:
+        assert_allclose(ours.noise_variance_, theirs.noise_variance_)
+        assert_allclose(ours.get_covariance(), theirs.get_covariance(), atol=1e-10)
+        assert_allclose(ours.get_precision(), theirs.get_precision(), atol=1e-7)
+        assert_allclose(ours.score(new), theirs.score(new))
+
+
+@pytest.mark.parametrize("count", [0, 0.5, 0.95, None, "mle"])
+@pytest.mark.parametrize("seed", range(4))
+def test_chooses_the_count_that_scikit_learn_does(xp, count, seed):
+    X = normal(150, 3 + seed, seed=seed) @ normal(3 + seed, 14) + (1 + seed) / 2 * normal(150, 14, seed=9)
+    ours, theirs = PCA(count).fit(xp(X)), sklearn.decomposition.PCA(count, svd_solver="full").fit(X)
+    assert ours.n_components_ == theirs.n_components_
+    assert ours.transform(xp(X)).shape == theirs.transform(X).shape
+
+
+def test_arpack_runs_to_machine_precision():
+    X = decaying(300, 200)
+    assert_same(PCA(5, svd_solver="arpack").fit(X).model_, anypca.fit(X, 5, solver="svd"), tol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"svd_solver": "x"}, {"n_oversamples": 0}, {"iterated_power": -1}, {"random_state": "a"}, {"tol": -1}],
+    ids=str,
+)
+def test_a_bad_parameter_is_named_and_the_old_fit_stays(bad):
+    pca = PCA(2).fit(normal(9, 4))
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        pca.set_params(**bad).fit(normal(9, 3))
+    assert pca.transform(normal(9, 4)).shape == (9, 2)
+
+
+def test_unfitted():
+    assert not hasattr(PCA(), "components_")
+    with pytest.raises(NotFittedError):
+        PCA().transform(normal(3, 2))
+
+
+def test_edits_to_the_attributes_reach_transform():
+    X = decaying(30, 5)
+    pca = PCA(2).fit(X)
+    scores = pca.transform(X)
+    pca.components_[0] *= -1
+    assert_allclose(pca.transform(X), scores * [-1, 1])
+    pca.mean_ = np.zeros(5)
+    assert_allclose(pca.transform(X), X @ pca.components_.T)
+    assert_allclose(pca.fit(X).transform(X), scores)
+
+
+@pytest.mark.filterwarnings("ignore:self.within_class_std_dev_")
+def test_in_a_search_with_workers_and_pickles(tmp_path):
+    X, y = load_digits(return_X_y=True)
+    columns = ColumnTransformer([("pca", PCA(), slice(0, 60))], remainder="passthrough")
+    grid = {"columntransformer__pca__n_components": [1, 30]}
+    search = GridSearchCV(make_pipeline(columns, NearestCentroid()), grid, cv=2, n_jobs=2).fit(X, y)
+    assert search.best_score_ > 0.8
+    joblib.dump(search, tmp_path / "search")
+    for copy in (joblib.load(tmp_path / "search", mmap_mode="r"), pickle.loads(pickle.dumps(search))):
+        assert_array_equal(copy.predict(X), search.predict(X))
+
+
+def test_weights_are_routed():
+    X, weights = decaying(30, 5), np.arange(30) % 3
+    with sklearn.config_context(enable_metadata_routing=True):
+        pipeline = make_pipeline(PCA(2).set_fit_request(sample_weight=True), "passthrough")
+        fitted = clone(pipeline).fit(X, sample_weight=weights)[0]
+    assert_same(fitted.model_, anypca.fit(np.repeat(X, weights, axis=0), 2))
+
+
+def test_partial_fit_waits_to_decompose(monkeypatch):
+    X, calls, solve = decaying(60, 5), [], anypca._solvers.solve
+    monkeypatch.setattr(anypca._solvers, "solve", lambda *a: calls.append(1) or solve(*a))
+    pca = PCA(2)
+    for batch in np.array_split(X, 6):
+        pca.partial_fit(batch)
+    assert not calls
+    assert (pca.n_samples_, pca.transform(X).shape, len(calls)) == (60, (60, 2), 1)
+    assert pca.partial_fit(X[:1]).n_samples_ == 61
+
+
+def test_a_refused_batch_changes_nothing(xp):
+    X = xp.numpy(xp(decaying(60, 5)))
+    pca = PCA(2).partial_fit(xp(X[:30]))
+    for bad, message in ((X * np.nan, "NaN"), (X[:, :3], "features"), (X[0], "Reshape")):
+        with pytest.raises(ValueError, match=message):
+            pca.partial_fit(xp(bad))
+    assert_promise(pca.partial_fit(xp(X[30:])).model_, X, xp, one_pass=True)
+
+
+def test_partial_fit_after_fit_is_exact_or_refused():
+    X = decaying(4000, 30)
+    pca = PCA(2, scale=True).fit(X[:3000]).partial_fit(X[3000:])
+    assert_promise(pca.model_, X, scale=True, one_pass=True)
+    with pytest.raises(ValueError, match="Pass the first rows to partial_fit"):
+        PCA(2).fit(X.T).partial_fit(X.T)

@@ -1,0 +1,173 @@
+"""`anypca.nn.PCA`."""
+
+import copy
+import io
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import assert_promise, decaying, normal
+
+import anypca
+
+torch = pytest.importorskip("torch")
+assert_close = torch.testing.assert_close
+pytestmark = pytest.mark.only("torch")
+
+
+@pytest.fixture
+def layer(xp):
+    return lambda *shape, **options: anypca.nn.PCA(*shape, device=xp.device, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}], ids=str)
+def test_accumulates_the_exact_fit(xp, dtype, layer, options):
+    X = decaying(900, 12, dtype) + 1000
+    pca = layer(12, 5, **options).to(xp(X).dtype)
+    for batch in xp(X).split([1, 0, 2, 297, 600]):
+        assert pca(batch).shape == (len(batch), 5)
+    model = pca.model
+    signs = model.components.gather(1, model.components.abs().argmax(1, keepdim=True)).sign()
+    assert_promise(model._with(components=model.components * signs), X, xp, one_pass=True, **options)
+    assert_close(pca.eval()(xp(X)), model.transform(xp(X)), atol=1e-3, rtol=1e-4)
+
+
+def test_momentum_is_an_exponential_average(xp, layer):
+    pca, batches = layer(3, 3, momentum=0.25).double(), [normal(n, 3, seed=n) + n for n in (5, 9, 7)]
+    for batch in batches:
+        pca(xp(batch))
+    weights = np.repeat([0.75**2 / 5, 0.75 * 0.25 / 9, 0.25 / 7], [5, 9, 7])
+    rows = np.vstack(batches)
+    assert_allclose(xp.numpy(pca.model.mean), weights @ rows)
+    assert_allclose(xp.numpy(pca.model.covariance()), np.cov(rows.T, aweights=weights))
+
+
+def test_refreshes_on_schedule_and_is_frozen_in_eval(xp, layer):
+    pca, seen = layer(4, 2, refresh_every=3), []
+    for seed in range(7):
+        pca(xp(normal(10, 4, seed=seed)))
+        seen.append(pca.model.n_samples)
+    assert seen == [10, 10, 30, 30, 30, 60, 60]
+    pca.eval()(xp(normal(10, 4)))
+    pca.refresh()
+    assert pca.model.n_samples == 70
+
+
+def test_signs_follow_a_turning_axis(xp, layer):
+    pca = layer(2, 1, momentum=1.0)
+    for angle in np.linspace(0, 2 * np.pi, 30):
+        axis = np.array([np.cos(angle), np.sin(angle)])
+        pca(xp(normal(8, 1) * axis))
+        assert_allclose(xp.numpy(pca.components)[0], axis, atol=1e-6)
+
+
+def test_padding_is_ignored_and_maps_are_channel_first(xp, layer):
+    tokens, mask = xp(normal(3, 10, 4)), xp(normal(3, 10, seed=1) > -0.5)
+    padded = torch.where(mask[..., None], tokens, torch.nan).requires_grad_()
+    scores = layer(4, 2)(padded, mask.long())
+    assert_close(scores[mask], layer(4, 2)(tokens[mask]))
+    scores.square().sum().backward()
+    assert not scores[~mask].any()
+    assert padded.grad.isfinite().all()
+    maps = xp(normal(2, 4, 5, 3))
+    assert_close(layer(4, 2, channel_dim=1)(maps), layer(4, 2)(maps.movedim(1, -1)).movedim(-1, 1))
+
+
+def test_two_calls_before_one_backward(xp, dtype, layer):
+    pca, (a, b) = layer(4, 2), (xp(normal(9, 4, seed=s), dtype).requires_grad_() for s in (0, 1))
+    first, axes = pca(a), pca.components.clone()
+    (first.sum() + pca(b).sum()).backward()
+    assert_close(a.grad[0], axes.sum(0).to(a.dtype))
+    assert_close(b.grad[0], pca.components.sum(0).to(a.dtype))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_an_overflowed_batch_passes_through_uncounted(xp, layer, bad):
+    pca, X = layer(4, 2), normal(9, 4)
+    pca(xp(X))
+    before, X[3, 1] = copy.deepcopy(pca.state_dict()), bad
+    assert not pca(xp(X)).isfinite().all()
+    assert_close(pca.state_dict(), before, atol=0, rtol=0)
+
+
+def test_statistics_survive_a_cast_to_half(xp, layer):
+    net, x = torch.nn.Sequential(layer(4, 2, whiten=True)), xp(normal(50, 4) + 20, "float32")
+    with torch.autocast(xp.device.type, torch.bfloat16):
+        assert_allclose(xp.numpy(net(x)).std(axis=0, ddof=1), 1, rtol=1e-4)
+    before = copy.deepcopy(net.state_dict())
+    assert_close(net.half().state_dict(), before, atol=0, rtol=0)
+    assert net(x.half()).dtype == net[0].to_linear().weight.dtype == torch.float16
+
+
+def test_state_dict_resumes_exactly(xp, layer):
+    first, second = (layer(6, 3, momentum=0.1, refresh_every=3) for _ in range(2))
+    batches, file = xp(normal(8, 10, 6), "float32"), io.BytesIO()
+    for batch in batches[:4]:
+        first(batch)
+    torch.save(first.state_dict(), file)
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    for batch in batches[4:]:
+        assert torch.equal(first(batch), second(batch))
+
+
+def test_a_released_state_dict_still_loads(xp, layer):
+    pca = layer(2, 1, whiten=True)
+    pca.load_state_dict(torch.load(Path(__file__).parent / "fixtures/layer-v1.pt", weights_only=True))
+    assert_close(pca.eval()(xp([[6.0, 8.0]])), xp([[1.0]]))
+    pca.train()(xp([[9.0, 12.0]]))
+    assert_allclose(xp.numpy(pca.model.mean), [4.5, 6])
+
+
+@pytest.mark.parametrize("whiten", [False, True, "zca"])
+def test_from_model_to_linear_and_export(xp, whiten):
+    x = xp(decaying(60, 6), "float32")
+    model = anypca.fit(x, 3, whiten=whiten, scale=True)
+    pca, state = anypca.nn.PCA.from_model(model), torch.get_rng_state()
+    exported = torch.export.export(pca, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module()
+    for each in (pca, pca.to_linear(), exported, anypca.nn.PCA.from_model(model, frozen=True).train()):
+        assert_close(each(x[:9]), model.transform(x[:9]), atol=1e-4, rtol=1e-4)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_training_continues_from_a_model(xp):
+    X = decaying(60, 4)
+    pca = anypca.nn.PCA.from_model(anypca.fit(X[:40]), device=xp.device).train()
+    pca(xp(X[40:]))
+    assert_allclose(xp.numpy(pca.model.covariance()), np.cov(X.T))
+
+
+@pytest.mark.only("torch-native", "torch-cuda")
+def test_compiles_in_training_and_whole_in_eval(xp, layer):
+    x, eager, pca = xp(decaying(30, 5), "float32"), layer(5, 2), layer(5, 2)
+    assert_close(torch.compile(pca, backend="aot_eager")(x), eager(x))
+    assert_close(torch.compile(pca.eval(), backend="aot_eager", fullgraph=True)(x), eager.eval()(x))
+
+
+BATCH_SIZES = [(40, 3), (0, 17), (25, 25), (1, 0)]
+
+
+def train_one_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(anypca.nn.PCA(6, 3), torch.nn.Linear(3, 1)).double()
+    parallel = torch.nn.parallel.DistributedDataParallel(net)
+    batches = torch.tensor(decaying(111, 6) + 50).split(np.ravel(BATCH_SIZES).tolist())[rank::2]
+    for batch in batches:
+        parallel(batch).sum().backward()
+    parallel(torch.full((4, 6), torch.nan if rank else 50.0, dtype=torch.float64))
+    torch.save(net[0].state_dict(), f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.only("torch-native")
+def test_ranks_hold_the_same_basis_of_all_rows(xp, tmp_path):
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_close(first, second, atol=0, rtol=0)
+    expected = anypca.fit(np.vstack([decaying(111, 6) + 50, np.full((4, 6), 50)]), 3)
+    assert_allclose(first["deviations"], expected.deviations)
+    assert_allclose(first["components"].abs(), abs(expected.components), atol=1e-9)
