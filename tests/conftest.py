@@ -11,6 +11,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=NAMES, help="default: all")
+    parser.addoption("--examples", type=int, help="random cases per property; default: 40 fixed")
 
 
 def pytest_configure(config):

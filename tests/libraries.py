@@ -56,7 +56,9 @@ def _torch(name):
         matrix = matrix.tocoo()
         places = torch.tensor(np.stack([matrix.row, matrix.col]))
         values = torch.tensor(matrix.data)
-        return torch.sparse_coo_tensor(places, values, matrix.shape, check_invariants=True).to(device)
+        return torch.sparse_coo_tensor(places, values, matrix.shape, check_invariants=True).to(
+            device
+        )
 
     def convert(values):
         return torch.from_numpy(values.copy(order="K")).to(device)

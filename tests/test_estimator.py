@@ -96,7 +96,9 @@ def test_agrees_with_scikit_learn(shape, solver, whiten):
 @pytest.mark.parametrize("count", [0, 0.5, 0.95, None, "mle"])
 @pytest.mark.parametrize("seed", range(4))
 def test_chooses_the_count_that_scikit_learn_does(xp, count, seed):
-    X = normal(150, 3 + seed, seed=seed) @ normal(3 + seed, 14) + (1 + seed) / 2 * normal(150, 14, seed=9)
+    X = normal(150, 3 + seed, seed=seed) @ normal(3 + seed, 14) + (1 + seed) / 2 * normal(
+        150, 14, seed=9
+    )
     ours, theirs = PCA(count).fit(xp(X)), sklearn.decomposition.PCA(count, svd_solver="full").fit(X)
     assert ours.n_components_ == theirs.n_components_
     assert ours.transform(xp(X)).shape == theirs.transform(X).shape
@@ -104,12 +106,20 @@ def test_chooses_the_count_that_scikit_learn_does(xp, count, seed):
 
 def test_arpack_runs_to_machine_precision():
     X = decaying(300, 200)
-    assert_same(PCA(5, svd_solver="arpack").fit(X).model_, anypca.fit(X, 5, solver="svd"), tol=1e-12)
+    assert_same(
+        PCA(5, svd_solver="arpack").fit(X).model_, anypca.fit(X, 5, solver="svd"), tol=1e-12
+    )
 
 
 @pytest.mark.parametrize(
     "bad",
-    [{"svd_solver": "x"}, {"n_oversamples": 0}, {"iterated_power": -1}, {"random_state": "a"}, {"tol": -1}],
+    [
+        {"svd_solver": "x"},
+        {"n_oversamples": 0},
+        {"iterated_power": -1},
+        {"random_state": "a"},
+        {"tol": -1},
+    ],
     ids=str,
 )
 def test_a_bad_parameter_is_named_and_the_old_fit_stays(bad):
@@ -144,7 +154,10 @@ def test_in_a_search_with_workers_and_pickles(tmp_path):
     search = GridSearchCV(make_pipeline(columns, NearestCentroid()), grid, cv=2, n_jobs=2).fit(X, y)
     assert search.best_score_ > 0.8
     joblib.dump(search, tmp_path / "search")
-    for copy in (joblib.load(tmp_path / "search", mmap_mode="r"), pickle.loads(pickle.dumps(search))):
+    for copy in (
+        joblib.load(tmp_path / "search", mmap_mode="r"),
+        pickle.loads(pickle.dumps(search)),
+    ):
         assert_array_equal(copy.predict(X), search.predict(X))
 
 

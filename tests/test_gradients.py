@@ -19,7 +19,14 @@ def projector(x, count=2):
 @pytest.mark.parametrize("shape", [(9, 4), (5, 8), (2, 6, 4)])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"scale": True}, {"whiten": True}, {"whiten": "zca", "scale": True}, {"center": False}, {"solver": "svd"}],
+    [
+        {},
+        {"scale": True},
+        {"whiten": True},
+        {"whiten": "zca", "scale": True},
+        {"center": False},
+        {"solver": "svd"},
+    ],
     ids=str,
 )
 def test_gradcheck(xp, shape, options):
@@ -29,7 +36,9 @@ def test_gradcheck(xp, shape, options):
         spread = (model.explained_variance, model.explained_variance_ratio, model.noise_variance)
         return scores, model.inverse_transform(scores), model.score_samples(x), *spread
 
-    assert torch.autograd.gradcheck(outputs, xp(normal(*shape) + 1).requires_grad_(), fast_mode=True)
+    assert torch.autograd.gradcheck(
+        outputs, xp(normal(*shape) + 1).requires_grad_(), fast_mode=True
+    )
 
 
 def test_gradcheck_with_weights_and_gaps(xp):
@@ -105,7 +114,12 @@ def test_mixed_precision_keeps_the_promise_and_the_settings(xp, dtype, tracked):
         torch.set_float32_matmul_precision("highest")
     assert torch.equal(torch.get_rng_state(), state)
     assert_promise(model, xp.numpy(x.double()), xp)
-    torch.testing.assert_close(scores, model.transform(x.double()).to(dtype), atol=1e-4, rtol=1e-4 if dtype == torch.float32 else 1e-2)
+    torch.testing.assert_close(
+        scores,
+        model.transform(x.double()).to(dtype),
+        atol=1e-4,
+        rtol=1e-4 if dtype == torch.float32 else 1e-2,
+    )
 
 
 def loss(x):

@@ -31,12 +31,17 @@ def test_accumulates_the_exact_fit(xp, dtype, layer, options):
         assert pca(batch).shape == (len(batch), 5)
     model = pca.model
     signs = model.components.gather(1, model.components.abs().argmax(1, keepdim=True)).sign()
-    assert_promise(model._with(components=model.components * signs), X, xp, one_pass=True, **options)
+    assert_promise(
+        model._with(components=model.components * signs), X, xp, one_pass=True, **options
+    )
     assert_close(pca.eval()(xp(X)), model.transform(xp(X)), atol=1e-3, rtol=1e-4)
 
 
 def test_momentum_is_an_exponential_average(xp, layer):
-    pca, batches = layer(3, 3, momentum=0.25).double(), [normal(n, 3, seed=n) + n for n in (5, 9, 7)]
+    pca, batches = (
+        layer(3, 3, momentum=0.25).double(),
+        [normal(n, 3, seed=n) + n for n in (5, 9, 7)],
+    )
     for batch in batches:
         pca(xp(batch))
     weights = np.repeat([0.75**2 / 5, 0.75 * 0.25 / 9, 0.25 / 7], [5, 9, 7])
@@ -115,7 +120,9 @@ def test_state_dict_resumes_exactly(xp, layer):
 
 def test_a_released_state_dict_still_loads(xp, layer):
     pca = layer(2, 1, whiten=True)
-    pca.load_state_dict(torch.load(Path(__file__).parent / "fixtures/layer-v1.pt", weights_only=True))
+    pca.load_state_dict(
+        torch.load(Path(__file__).parent / "fixtures/layer-v1.pt", weights_only=True)
+    )
     assert_close(pca.eval()(xp([[6.0, 8.0]])), xp([[1.0]]))
     pca.train()(xp([[9.0, 12.0]]))
     assert_allclose(xp.numpy(pca.model.mean), [4.5, 6])
@@ -127,7 +134,12 @@ def test_from_model_to_linear_and_export(xp, whiten):
     model = anypca.fit(x, 3, whiten=whiten, scale=True)
     pca, state = anypca.nn.PCA.from_model(model), torch.get_rng_state()
     exported = torch.export.export(pca, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}]).module()
-    for each in (pca, pca.to_linear(), exported, anypca.nn.PCA.from_model(model, frozen=True).train()):
+    for each in (
+        pca,
+        pca.to_linear(),
+        exported,
+        anypca.nn.PCA.from_model(model, frozen=True).train(),
+    ):
         assert_close(each(x[:9]), model.transform(x[:9]), atol=1e-4, rtol=1e-4)
     assert torch.equal(torch.get_rng_state(), state)
 

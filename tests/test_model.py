@@ -51,7 +51,9 @@ def test_half_precision_gives_a_float32_model(xp, rows):
 def test_transform(xp, dtype, rows, scale, whiten, offset):
     X = xp.numpy(xp(decaying(30_000, 8) + offset, dtype))
     model = anypca.fit(xp(X), 3, scale=scale, whiten=whiten)
-    axes, mean, std = (xp.numpy(x).astype(float) for x in (model.components, model.mean, model.scale))
+    axes, mean, std = (
+        xp.numpy(x).astype(float) for x in (model.components, model.mean, model.scale)
+    )
     expected = plain = (X[:rows] - mean) / std @ axes.T
     if whiten:
         expected = plain / xp.numpy(model.explained_variance) ** 0.5
@@ -78,8 +80,11 @@ def test_density_is_the_gaussian_of_the_covariance(xp, count, scale):
     expected = scipy.stats.multivariate_normal(X.mean(axis=0), covariance).logpdf(X)
     assert_allclose(xp.numpy(model.score_samples(xp(X))), expected, rtol=tol)
     assert_allclose(xp.numpy(model.precision()) @ covariance, np.eye(5), atol=tol)
-    assert_allclose(np.trace(covariance / np.outer(*[xp.numpy(model.scale)] * 2)),
-                    standardised(X, scale=scale).var(axis=0, ddof=1).sum(), rtol=tol)
+    assert_allclose(
+        np.trace(covariance / np.outer(*[xp.numpy(model.scale)] * 2)),
+        standardised(X, scale=scale).var(axis=0, ddof=1).sum(),
+        rtol=tol,
+    )
 
 
 def test_a_degenerate_model_scores_on_its_support(xp):
@@ -169,7 +174,10 @@ def test_global_random_state_is_untouched():
 
 
 @pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (np.inf, "inf"), (-np.inf, "inf")])
-@pytest.mark.parametrize(("shape", "solver"), [((9, 5), "auto"), ((9000, 40), "auto"), ((40, 900), "auto"), ((90, 40), "krylov")])
+@pytest.mark.parametrize(
+    ("shape", "solver"),
+    [((9, 5), "auto"), ((9000, 40), "auto"), ((40, 900), "auto"), ((90, 40), "krylov")],
+)
 def test_a_bad_cell_is_located(xp, dtype, bad, word, shape, solver):
     X = normal(*shape)
     model = anypca.fit(xp(X, dtype), 2)

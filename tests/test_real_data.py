@@ -91,7 +91,10 @@ def test_decathlon(data):
     assert_allclose(model.explained_variance[:4], [3.272, 1.737, 1.405, 1.057], atol=5e-4)
     sign = np.sign(model.loadings().loc["Long jump", "PC1"])
     columns = (sign * model.loadings(), model.contributions(), model.cos2())
-    for event, figures in {"100m": (-0.775, 18.344, 0.6), "Long jump": (0.742, 16.822, 0.55)}.items():
+    for event, figures in {
+        "100m": (-0.775, 18.344, 0.6),
+        "Long jump": (0.742, 16.822, 0.55),
+    }.items():
         assert_allclose([each.loc[event, "PC1"] for each in columns], figures, atol=5e-4)
     scores = sign * model.transform(table) * np.sqrt(41 / 40)  # FactoMineR scales by n.
     rows = (model.contributions(table), model.cos2(table), scores)

@@ -32,14 +32,20 @@ def test_equals_separate_fits(xp):
     for method in ("transform", "score_samples", "cos2", "contributions"):
         together = xp.numpy(getattr(model, method)(xp(stack)))[0, 1]
         assert_allclose(together, getattr(single, method)(stack[0, 1]), atol=tolerance(xp))
-    assert_allclose(xp.numpy(model.truncate(1).covariance())[0, 1], single.truncate(1).covariance(), atol=tolerance(xp))
+    assert_allclose(
+        xp.numpy(model.truncate(1).covariance())[0, 1],
+        single.truncate(1).covariance(),
+        atol=tolerance(xp),
+    )
 
 
 def test_zca_is_white_and_nearest_to_the_data(xp):
     X = decaying(200, 5)
     white = xp.numpy(anypca.fit(xp(X), whiten="zca").transform(xp(X)))
     values, vectors = np.linalg.eigh(np.cov(X.T))
-    assert_allclose(white, (X - X.mean(0)) @ (vectors / values**0.5) @ vectors.T, atol=tolerance(xp))
+    assert_allclose(
+        white, (X - X.mean(0)) @ (vectors / values**0.5) @ vectors.T, atol=tolerance(xp)
+    )
 
 
 def test_refusals(xp):

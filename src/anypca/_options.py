@@ -32,7 +32,7 @@ def check_whole(name: str, value: Any, least: int = 0) -> int:
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+    if not isinstance(value, (str, bool, np.bool_)) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
 
@@ -63,7 +63,7 @@ class Options:
         wanted = self.n_components
         if is_whole(wanted) and wanted >= 0:
             self.n_components = int(wanted)
-        elif isinstance(wanted, float | np.floating) and 0 < wanted < 1:
+        elif isinstance(wanted, (float, np.floating)) and 0 < wanted < 1:
             self.n_components = float(wanted)
         elif not (wanted is None or (isinstance(wanted, str) and wanted in ("mle", "threshold"))):
             raise ValueError(

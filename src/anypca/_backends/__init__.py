@@ -19,7 +19,7 @@ def is_a(x: Any, module: str, name: str) -> bool:
 
 def backend_of(x: Array) -> Backend:
     """Return the backend of an array or sparse matrix. Whatever has none is host data."""
-    if isinstance(x, np.ndarray | np.generic):
+    if isinstance(x, (np.ndarray, np.generic)):
         return HOST
     if is_a(x, "torch", "Tensor"):
         from anypca._backends.torch import TorchBackend

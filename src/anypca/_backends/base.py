@@ -234,7 +234,7 @@ class Backend:
         return matrix
 
     def eigh(self, matrix: Array) -> tuple[Array, Array]:
-        """Return ascending eigenvalues and eigenvectors as columns, from the lower triangle."""
+        """Return ascending eigenvalues and eigenvectors as columns."""
         values, vectors = self.xp.linalg.eigh(matrix)
         return values, vectors
 

@@ -197,8 +197,7 @@ class NumPyBackend(Backend):
 def _lapack_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
     """Unlike NumPy's `eigh`, stay in float32 and skip unwanted vectors."""
     size = matrix.shape[0]
-    # The transpose is in LAPACK's order, and its upper triangle is our lower one.
-    options = {"lower": False, "check_finite": False}
+    options = {"check_finite": False}  # The transpose is the same matrix, in LAPACK's order.
     if count <= size // 5:
         try:
             subset = (size - count, size - 1)

@@ -10,7 +10,7 @@ from anypca._options import Options
 from anypca._solvers import cross_product, em, krylov, randomized, svd
 from anypca._solvers.orthogonal import null_directions, orthonormal
 from anypca._solvers.plan import Plan, Problem, plan
-from anypca._solvers.solution import Report, Solution, count_to_find, settled_leftover
+from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Imprecise, Spectrum, Stalled, Wanted
 from anypca._sources.base import Source
 from anypca._sources.centred import Centred
@@ -96,7 +96,7 @@ def _in_data_units(z: Centred, found: Spectrum, count: int, chosen: Plan) -> Sol
         axes, leftover = xp.concat([axes, nulls]), 0.0
         deviations = xp.concat([deviations, be.full((count - rank,), 0.0, be.wide)])
     others = max(1, z.max_rank - count)
-    leftover = settled_leftover(leftover, largest, floor, others)
+    leftover = leftover if is_above_floor(leftover, largest, floor, others) else 0.0
     dof = min(max(leftover**2 / squares, 1.0), others) if squares > 0 else 1.0
     mean = z.mean
     if found.mean_shift is not None:

@@ -4,7 +4,7 @@ from anypca._backends import Array
 from anypca._options import Options
 from anypca._solvers.gradient import perturbations
 from anypca._solvers.orthogonal import null_directions
-from anypca._solvers.solution import Report, Solution, count_to_find, settled_leftover
+from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Wanted
 from anypca._sources.whole import Whole, safe_inverse, safe_root
 
@@ -29,7 +29,8 @@ def solve(whole: Whole, options: Options) -> Solution:
     kept, others = values[..., :count], squares[..., count:]
     leftover, leftover_squares = xp.sum(others, axis=-1), xp.sum(others * others, axis=-1)
     dof = xp.where(leftover > 0, leftover * leftover * safe_inverse(xp, leftover_squares), 1.0)
-    leftover = settled_leftover(leftover, squares[..., 0], promise.floor, others.shape[-1])
+    real = is_above_floor(leftover, squares[..., 0], promise.floor, others.shape[-1])
+    leftover = xp.where(real, leftover, 0.0)
 
     axes, turn = vectors[..., :count, :], None
     if whole.differentiable:

@@ -75,6 +75,7 @@ class Lanczos(NamedTuple):
             probe = probe or (rows, product)
             along = product @ span.T
             projected = be.written(projected, (slice(start, used), slice(0, used)), along)
+            projected = be.written(projected, (slice(0, used), slice(start, used)), along.T)
             beyond = product - along @ span
 
             restart = room <= used < size - block

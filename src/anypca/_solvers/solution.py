@@ -61,6 +61,6 @@ def count_to_find(options: Options, count: Count, width: int) -> int:
     )
 
 
-def settled_leftover(leftover: Any, largest: Any, floor: float, others: int) -> Any:
-    """Return the discarded variance, or 0 if its `others` components are null on average."""
-    return leftover * (leftover > floor**2 * others * largest)
+def is_above_floor(leftover: Any, largest: Any, floor: float, others: int) -> Any:
+    """Tell whether the `others` discarded components are more than null on average."""
+    return leftover > floor**2 * others * largest

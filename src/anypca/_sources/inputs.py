@@ -51,7 +51,8 @@ def open_input(X: Any, names: tuple[str, ...] | None = None, *, view: bool = Tru
             "Drop or encode those columns and convert the rest with astype(float)."
         )
     if sparse:
-        refuse_non_matrix(X.shape)
+        if len(X.shape) != 2:
+            refuse_non_matrix(X.shape)
         data = Sparse.of(home, X)
         parts = [home.host_view(part) for part in (data.values, data.columns, data.starts)]
         if view and parts[0] is not None:

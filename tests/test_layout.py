@@ -1,0 +1,86 @@
+"""The rules of the architecture."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import normal
+
+from anypca._backends import HOST, Backend
+
+PACKAGE = Path(__file__).parents[1] / "src/anypca"
+LAYERS = """_precision _options _backends _statistics _sources _moments _solvers _rank _arrays
+_projection _rows _density _analysis _summary _storage _model _fit _running _estimator nn plot
+__init__""".split()
+FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+def layer(name):
+    return Path(name).parts[0].removesuffix(".py")
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_module_imports_only_from_layers_above(name):
+    used = {each.split(".")[1] for each in imports(FILES[name]) if each.startswith("anypca.")}
+    assert used <= set(LAYERS[: LAYERS.index(layer(name)) + 1])
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in FILES if layer(name) not in ("_backends", "_sources")]
+)
+def test_only_backends_and_sources_ask_which_library(name):
+    frameworks = {"torch", "cupy", "cupyx", "jax", "dask", "pandas", "polars", "array_api_compat"}
+    used = {each.split(".")[0] for each in imports(FILES[name])}
+    assert not used & (frameworks - {"torch"} if name == "nn.py" else frameworks)
+    assert not re.search(
+        r"\bis_a\(|is (not )?(HOST|np\.ndarray)|\.name [!=]=", FILES[name].read_text("utf-8")
+    )
+
+
+def test_import_loads_no_framework():
+    code = "import sys, anypca; anypca.fit([[0.0], [1.0]]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
+    assert not set(loaded.split()) & {"sklearn", "torch", "jax", "dask", "matplotlib", "pandas"}
+
+
+@pytest.mark.parametrize("width", [5, 100, 800])
+def test_primitives_match_their_standard_versions(xp, width):
+    from anypca._backends import backend_of
+
+    X = normal(1280, width)
+    matrix, stack = X.T @ X / 1280, np.eye(4) + 0.1 * np.ones((3, 4, 4))
+
+    def results(be, convert):
+        with be.guard(X.size):
+            total = be.cross_sum()
+            for part in np.split(X, 2):
+                total.add(convert(part))
+            values, vectors = be.top_eigh(convert(matrix), 3)
+            return [
+                total.total() / 1280,
+                (vectors[:3, :].T * values[:3]) @ vectors[:3, :],
+                be.shifted(convert(X), convert(X[0])),
+                be.add_outer(convert(matrix) * 1, convert(X[0]), convert(X[1])),
+                be.inverse_cholesky(convert(matrix)),
+                be.inverse_stack(convert(stack)),
+                be.svd(convert(matrix))[0],
+            ]
+
+    standard = Backend("standard", HOST.xp, "cpu", has_float64=True)
+    for ours, expected in zip(
+        results(backend_of(xp(X)), xp), results(standard, np.array), strict=True
+    ):
+        assert_allclose(xp.numpy(ours), expected, atol=1e-10 if xp.has_float64 else 1e-3)

@@ -1,0 +1,114 @@
+"""Threads, forks, interruptions and size limits: the process is left as it was found."""
+
+import multiprocessing
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import joblib
+import pytest
+import threadpoolctl
+from reference import assert_promise, assert_same, decaying, tolerance
+
+import anypca
+
+
+def thread_counts():
+    return [library["num_threads"] for library in threadpoolctl.threadpool_info()]
+
+
+def fit_large(seed):
+    return anypca.fit(decaying(30_000, 60, seed=seed), 3)
+
+
+def test_concurrent_fits(xp):
+    problems = [decaying(*shape) for shape in [(30_000, 60), (60, 9000), (50, 5), (800, 750)]]
+    expected, before = [anypca.fit(X, 3) for X in problems], thread_counts()
+    with ThreadPoolExecutor(8) as pool:
+        models = list(pool.map(lambda X: anypca.fit(xp(X), 3), problems * 3))
+    for model, alone in zip(models, expected * 3, strict=True):
+        assert_same(model, alone, xp, tolerance(xp))
+    assert thread_counts() == before
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_interrupted_fit_restores_the_users_thread_limit(monkeypatch, threads):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with threadpoolctl.threadpool_limits(threads):
+        before = thread_counts()
+        with monkeypatch.context() as patch:
+            patch.setattr(anypca._sources.measure, "add_cross", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                fit_large(0)
+        assert thread_counts() == before
+        assert_promise(fit_large(0), decaying(30_000, 60))
+
+
+@pytest.mark.only("torch")
+def test_torch_precision_survives_threads_and_errors(xp):
+    import torch
+
+    X = xp(decaying(2000, 100), "float32")
+
+    def fit_or_fail(index):
+        if index % 2:
+            return anypca.fit(X.clone().requires_grad_(), 5)
+        with pytest.raises(ValueError, match="NaN"):
+            anypca.fit((X * torch.nan).requires_grad_(), 5)
+        return anypca.fit(X, 5)
+
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            models = list(pool.map(fit_or_fail, range(8)))
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for model in models:
+        assert_promise(model, xp.numpy(X), xp)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_after_fork_and_in_joblib_workers():
+    expected = fit_large(1)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert_same(pool.apply_async(fit_large, (1,)).get(timeout=60), expected)
+    for model in joblib.Parallel(2)(
+        joblib.delayed(anypca.fit)(decaying(30_000, 60, seed=1), 3) for _ in "ab"
+    ):
+        assert_same(model, expected)
+
+
+CAPPED = """
+import resource, numpy as np, pytest, scipy.sparse, anypca
+wide = np.random.default_rng(0).normal(size=(3, 100_000))
+huge = scipy.sparse.eye_array(200_000, format="csr")
+model = anypca.fit(wide, 2)
+used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_DATA, (used + 2**28, -1))
+for call in (
+    lambda: anypca.Moments.of(wide),
+    lambda: anypca.PCA(2).partial_fit(wide),
+    lambda: anypca.fit_batches(iter([wide]), 2),
+    lambda: anypca.fit(wide, 2, solver="covariance"),
+    lambda: anypca.fit(huge, 2, solver="gram"),
+    lambda: anypca.fit(huge, 2, solver="svd"),
+    lambda: anypca.fit(huge),
+    lambda: anypca.fit(huge, 50_000),
+    model.covariance,
+    model.precision,
+):
+    with pytest.raises(ValueError, match="limit"):
+        call()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's memory cap")
+def test_limits_are_refused_before_memory_is_taken(pytestconfig):
+    run = subprocess.run(
+        [sys.executable, "-c", CAPPED], cwd=pytestconfig.rootpath / "src", capture_output=True
+    )
+    assert run.returncode == 0, run.stderr.decode()

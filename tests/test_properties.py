@@ -1,0 +1,105 @@
+"""Random problems. They are fixed and few by default; `--examples N` draws N new ones."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_promise, planted
+
+import anypca
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+SPECTRA = {
+    "flat": lambda r: np.ones(r),
+    "slow": lambda r: np.linspace(1, 0.8, r),
+    "power": lambda r: 1 / np.arange(1, r + 1),
+    "steps": lambda r: 10.0 ** -(np.arange(r) // 5),
+    "graded": lambda r: np.logspace(0, -13, r),
+    "cliff": lambda r: np.where(np.arange(r) < 2, 1, 1e-4 * np.linspace(1, 0.5, r)),
+    "low rank": lambda r: np.linspace(1, 0.5, max(1, r // 4)),
+}
+
+
+@pytest.fixture
+def for_all(request):
+    """Run a function on values drawn by its one argument, `draw`."""
+    count = request.config.getoption("examples")
+
+    def run(check):
+        @hypothesis.settings(
+            max_examples=count or 40,
+            derandomize=not count,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        @hypothesis.given(st.data())
+        def test(data):
+            check(data.draw)
+
+        test()
+
+    return run
+
+
+def pick(draw, *choices):
+    return draw(st.sampled_from(choices))
+
+
+def matrix(draw, xp):
+    n, d = draw(st.integers(2, 150)) * pick(draw, 1, 1, 8), draw(st.integers(1, 150))
+    dtype = pick(draw, "float32", "float64") if xp.has_float64 else "float32"
+    seed = draw(st.integers(0, 1000))
+    X = planted(n, d, SPECTRA[pick(draw, *SPECTRA)](min(n - 1, d)), seed)
+    rng = np.random.default_rng(seed)
+    X = X * 10 ** rng.uniform(-pick(draw, 0, 0, 4), 0, d) + pick(draw, 0, 1, 1e3, 1e6) * rng.random(
+        d
+    )
+    X[:, rng.random(d) < pick(draw, 0, 0, 0.3)] = pick(draw, 0, 0.1)
+    X = X * float(np.finfo(dtype).max) ** pick(draw, 0, 0, -0.6, 0.7)
+    return X.astype(dtype, order=pick(draw, "C", "F"))
+
+
+def test_every_source_and_solver_keeps_the_promise(xp, for_all):
+    def check(draw):
+        X = matrix(draw, xp)
+        options = {"center": pick(draw, True, True, False), "scale": pick(draw, False, True)}
+        count = draw(st.integers(1, min(X.shape)))
+        sources = ["memory", "weights", "batches", "stack"] + ["sparse"] * bool(xp.convert_sparse)
+        source, given = pick(draw, *sources), xp(X)
+        solver = pick(draw, "auto", "covariance", "krylov", "svd", *["gram"] * (len(X) < 400))
+        if source == "batches":
+            cuts = sorted(draw(st.lists(st.integers(0, len(X)), max_size=5)))
+            model = anypca.fit_batches(map(xp, np.split(X, cuts)), count, **options)
+        elif source == "stack":
+            stack = anypca.fit(given[None, ...], count, **options)
+            arrays = anypca._arrays.ARRAYS
+            model = stack._with(**{name: getattr(stack, name)[0, ...] for name in arrays})
+        else:
+            weights = 1 + np.arange(len(X)) % 3 if source == "weights" else None
+            data = xp.convert_sparse(scipy.sparse.csr_array(X)) if source == "sparse" else given
+            model = anypca.fit(data, count, solver=solver, sample_weight=weights, **options)
+        assert_array_equal(xp.numpy(given), X)
+        rows = np.repeat(X, weights, axis=0) if source == "weights" else X
+        assert_promise(model, rows, xp, one_pass=source == "batches", **options)
+
+    for_all(check)
+
+
+def test_shift_order_split_solver_and_library_change_nothing(xp, for_all):
+    def check(draw):
+        n, d, seed = draw(st.integers(6, 200)), draw(st.integers(5, 90)), draw(st.integers(0, 1000))
+        X = np.round(planted(n, d, 0.6 ** np.arange(5), seed) * 1024)  # So that shifts are exact.
+        moved = np.random.default_rng(seed).permutation(X) + draw(st.integers(-(10**6), 10**6))
+        route = pick(draw, "covariance", "gram", "krylov", "svd", "batches")
+        if route == "batches":
+            model = anypca.fit_batches(map(xp, np.array_split(moved, draw(st.integers(1, 9)))), 4)
+        else:
+            model = anypca.fit(xp(moved), 4, solver=route)
+        expected, tol = anypca.fit(X, 4, solver="svd"), 1e-7 if xp.has_float64 else 1e-3
+        assert_allclose(xp.numpy(model.components), expected.components, atol=tol)
+        assert_allclose(xp.numpy(model.explained_variance), expected.explained_variance, rtol=tol)
+
+    for_all(check)

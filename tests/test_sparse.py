@@ -1,0 +1,86 @@
+"""Sparse matrices give the dense answer."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import assert_promise, assert_same, normal
+
+import anypca
+
+pytestmark = pytest.mark.only("numpy", "torch", "cupy")
+
+
+def counts(n, d, fill=0.1, dtype="float64"):
+    rates = fill * 3 / np.sqrt(np.arange(1, d + 1))
+    return np.log1p(np.random.default_rng(0).poisson(rates, (n, d))).astype(dtype)
+
+
+def sparse(xp, X):
+    return xp.convert_sparse(scipy.sparse.csr_array(X))
+
+
+@pytest.mark.parametrize("solver", ["auto", "covariance", "gram", "krylov", "svd"])
+@pytest.mark.parametrize("options", [{}, {"scale": True}, {"center": False}], ids=str)
+@pytest.mark.parametrize(("shape", "count", "fill"), [((200, 30), None, 0.2), ((90, 400), 5, 0.03)])
+def test_promise_with_a_heavy_column(xp, dtype, solver, options, shape, count, fill):
+    X = counts(*shape, fill, dtype)
+    X[:, 2] = 1e4 + normal(len(X))
+    X[:, 3] = np.where(np.arange(len(X)) == 7, 0, 50 + normal(len(X), seed=1))
+    model = anypca.fit(sparse(xp, X), count, solver=solver, **options)
+    assert_promise(model, X, xp, **options)
+
+
+def test_everything_works_as_on_dense_data(xp):
+    X = counts(200, 30)
+    X[:, 2] += 1e4
+    S = sparse(xp, X)
+    model, dense = (
+        anypca.fit(S, 0.6, scale=True, whiten=True),
+        anypca.fit(X, 0.6, scale=True, whiten=True),
+    )
+    assert_same(model, dense, xp)
+    for method in ("transform", "score_samples", "cos2"):
+        assert xp.owns(getattr(model, method)(S))
+        assert_allclose(xp.numpy(getattr(model, method)(S)), getattr(dense, method)(X), atol=1e-8)
+    pca = anypca.PCA(3).partial_fit(sparse(xp, X[:50])).partial_fit(sparse(xp, X[50:]))
+    assert_allclose(pca.score(S), anypca.PCA(3).fit(X).score(X))
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("form", ["csr", "csc", "coo", "lil", "dok", "bsr", "dia"])
+@pytest.mark.parametrize("kind", ["array", "matrix"])
+@pytest.mark.parametrize("dtype", ["int8", "bool"])
+def test_every_scipy_format(xp, form, kind, dtype):
+    X = (100 * counts(40, 12, 0.3).clip(max=1)).astype(dtype)
+    assert_promise(anypca.fit(getattr(scipy.sparse, f"{form}_{kind}")(X), 3), X)
+
+
+def test_duplicates_are_summed_without_changing_the_input():
+    parts = (np.array([1.0, 2, 3, 4, 5]), np.array([1, 0, 1, 0, 1]), np.array([0, 3, 4, 5]))
+    S = scipy.sparse.csr_array(tuple(part.copy() for part in parts), shape=(3, 2))
+    assert_same(anypca.fit(S), anypca.fit(S.toarray()))
+    for held, part in zip((S.data, S.indices, S.indptr), parts, strict=True):
+        assert_array_equal(held, part)
+
+
+def test_a_bad_cell_is_located(xp):
+    X = counts(50, 9)
+    X[31, 4] = np.nan
+    with pytest.raises(ValueError, match=r"NaN.*row 31, column 4"):
+        anypca.fit(sparse(xp, X), 2)
+
+
+def test_a_large_matrix_is_not_densified():
+    rng = np.random.default_rng(0)
+    places = (rng.integers(100_000, size=300_000), rng.zipf(1.3, 300_000) % 30_000)
+    S = scipy.sparse.csr_array((np.ones(300_000), places), shape=(100_000, 30_000))
+    tracemalloc.start()
+    model = anypca.fit(S, 3)
+    scores, _ = model.transform(S), model.score_samples(S)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * 2**20
+    assert_allclose(np.cov(scores.T), np.diag(model.explained_variance), atol=1e-9)

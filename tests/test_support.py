@@ -1,0 +1,134 @@
+"""Each kind of input with each feature, and each feature with each other: right, or refused by name.
+
+`python tests/test_support.py` prints the table of docs/support.md.
+"""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from reference import normal
+
+import anypca
+
+pd, da, torch, zarr = map(pytest.importorskip, ("pandas", "dask.array", "torch", "zarr"))
+
+FEATURES = {
+    "fraction": {"n_components": 0.8},
+    '`"mle"`': {"n_components": "mle"},
+    '`"threshold"`': {"n_components": "threshold"},
+    "`center=False`": {"center": False},
+    "`scale`": {"scale": True},
+    "`whiten`": {"whiten": "zca"},
+    "`sample_weight`": {"sample_weight": 1 + np.arange(60) % 3},
+    '`missing="mean"`': {"missing": "mean"},
+    '`missing="em"`': {"missing": "em"},
+    "`device`": {"device": np.zeros(0)},
+    **{
+        f'`solver="{name}"`': {"solver": name}
+        for name in ("covariance", "gram", "krylov", "svd", "randomized")
+    },
+}
+
+
+def of_moments(X, **options):
+    summing = {name: options.pop(name) for name in ("sample_weight", "device") if name in options}
+    return anypca.fit(
+        anypca.Moments.of(X, missing=options.get("missing", "raise"), **summing), **options
+    )
+
+
+def of(convert, fit=anypca.fit):
+    return lambda X, **options: fit(convert(X), **options)
+
+
+INPUTS = {
+    "array": anypca.fit,
+    "table": of(pd.DataFrame),
+    "sparse": of(scipy.sparse.csr_array),
+    "file": of(lambda X: zarr.create_array({}, data=X)),
+    "Dask": of(lambda X: da.from_array(X, (40, 5))),
+    "list of batches": of(lambda X: np.split(X, 3), anypca.fit_batches),
+    "generator": of(lambda X: iter(np.split(X, 3)), anypca.fit_batches),
+    "Moments": of_moments,
+    "with gradient": of(lambda X: torch.tensor(X, requires_grad=True)),
+    "stack": of(lambda X: X[None]),
+}
+ONE_PASS = ("generator", "Moments")
+#: The inputs that refuse a feature, and a word of the message.
+REFUSED = {
+    **dict.fromkeys(list(FEATURES)[:3], (("stack",), "one fixed count")),
+    '`missing="em"`': ((*ONE_PASS, "with gradient", "stack"), "missing='em'"),
+    "`device`": (("Dask",), "device="),
+    '`solver="gram"`': (("list of batches", *ONE_PASS), "solver='gram'"),
+    '`solver="svd"`': (ONE_PASS, "solver='svd'"),
+}
+
+
+def problem(*features):
+    options = {"n_components": 2}
+    for feature in features:
+        options |= FEATURES[feature]
+    X = (normal(60, 2) * [4, 3]) @ normal(2, 8, seed=1) + 0.3 * normal(60, 8, seed=2) + 1
+    if "missing" in options:
+        X[normal(60, 8, seed=3) > 1.7] = np.nan
+    return X, options
+
+
+def assert_equal_fits(model, expected, options):
+    tol = 1e-2 if options.get("missing") == "em" else 1e-7
+    model = model.to(np.zeros(0))
+    for name in ("components", "explained_variance", "mean"):
+        wanted = getattr(expected, name)
+        assert_allclose(getattr(model, name).reshape(wanted.shape), wanted, atol=tol, rtol=tol)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+@pytest.mark.parametrize("kind", INPUTS)
+def test_input_with_feature(kind, feature):
+    X, options = problem(feature)
+    kinds, word = REFUSED.get(feature, ((), ""))
+    if kind in kinds:
+        with pytest.raises(ValueError, match=word):
+            INPUTS[kind](X, **options)
+    else:
+        assert_equal_fits(
+            INPUTS[kind](X, **options), anypca.fit(X, **options | {"solver": "svd"}), options
+        )
+
+
+@pytest.mark.parametrize("pair", list(itertools.combinations(FEATURES, 2)), ids=" ".join)
+def test_two_features(pair):
+    X, options = problem(*pair)
+    counted = isinstance(options["n_components"], int)
+    if options.get("missing") == "em" and not (counted and options.get("center", True)):
+        with pytest.raises(ValueError, match="missing='em'"):
+            anypca.fit(X, **options)
+    elif options.get("solver") == "randomized" and options["n_components"] == 0.8:
+        with pytest.raises(ValueError, match="solver='randomized'"):
+            anypca.fit(X, **options)
+    else:
+        plain = options | {"solver": "svd", "device": None, "sample_weight": None}
+        rows = np.repeat(X, options.get("sample_weight", 1), axis=0)
+        model = anypca.fit(X, **options)
+        assert_equal_fits(model, anypca.fit(rows, **plain), options)
+        assert np.isfinite(model.score_samples(X)).all()
+
+
+def table():
+    lines = [["", *INPUTS], ["---"] * (1 + len(INPUTS))]
+    for feature in FEATURES:
+        refusing = REFUSED.get(feature, ((),))[0]
+        lines.append([feature, *("no" if kind in refusing else "yes" for kind in INPUTS)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def test_the_manual_has_this_table():
+    assert table() in (Path(__file__).parents[1] / "docs/support.md").read_text("utf-8")
+
+
+if __name__ == "__main__":
+    print(table())
