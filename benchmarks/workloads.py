@@ -1,0 +1,98 @@
+"""The problems that are timed, and their true variances."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import scipy.io
+import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
+
+
+def dense(n, d, dtype="float32", decay=0.5, seed=0):
+    """Up to 300 directions of standard deviation j**-decay, noise of 0.05 and means in [0, 2]."""
+    rng, rank = np.random.default_rng(seed), min(300, n, d)
+    axes = np.linalg.qr(rng.standard_normal((d, rank)))[0].T
+    axes = (axes * np.arange(1, rank + 1)[:, None] ** -decay).astype(np.float32)
+    X = rng.standard_normal((n, d), np.float32)
+    X *= 0.05
+    X += rng.standard_normal((n, rank), np.float32) @ axes
+    X += rng.uniform(0, 2, d).astype(np.float32)
+    return X.astype(dtype, copy=False)
+
+
+def counts(n, d, fill=0.03, seed=0):
+    """Return log1p of Poisson counts, whose rates come from 40 types of row."""
+    rng = np.random.default_rng(seed)
+    rates = rng.lognormal(0, 1, d) * rng.lognormal(0, 0.7, (40, d))
+    rates *= 1.1 * fill / rates.mean()
+    types = np.array_split(rng.integers(40, size=n), max(1, n // 1000))
+    parts = [scipy.sparse.csr_array(np.log1p(rng.poisson(rates[t]), dtype=np.float32)) for t in types]
+    return scipy.sparse.vstack(parts, format="csr")
+
+
+def secom(folder):
+    X = np.loadtxt(folder / "secom.data")
+    return np.where(np.isnan(X), np.nanmean(X, axis=0), X)
+
+
+def mnist(folder):
+    return np.loadtxt(folder / "mnist_5k.csv.gz", np.float32, delimiter=",", usecols=range(784))
+
+
+def cells(folder):
+    matrix = scipy.io.mmread(folder / "chr21_counts.mtx.gz", spmatrix=False)
+    return matrix.T.tocsr().astype(np.float32)
+
+
+class Workload(NamedTuple):
+    make: Callable  #: takes the factor on the number of rows
+    count: int
+    kind: str = "dense"
+    #: The ratios aimed at on a CPU, for NumPy and torch. None where the library does not run it.
+    targets: tuple = (1, 1)
+
+
+WORKLOADS = {
+    "tiny": Workload(lambda m: dense(150 * m, 4, "float64"), 2, targets=(2.5, 1)),
+    "table": Workload(lambda m: dense(1567 * m, 590, "float64"), 20, targets=(1.5, 1.5)),
+    "tall": Workload(lambda m: dense(1_000_000 * m, 100), 10, targets=(1.7, 1.2)),
+    "images": Workload(lambda m: dense(70_000 * m, 784), 50, targets=(1.2, 1.4)),
+    "embeddings": Workload(lambda m: dense(50_000 * m, 1536), 256, targets=(1.2, 1.5)),
+    "square": Workload(lambda m: dense(8000 * m, 4096), 50, targets=(3.5, 4)),
+    "wide": Workload(lambda m: dense(500 * m, 50_000), 20, targets=(6, 10)),
+    "step": Workload(lambda m: dense(256 * m, 768), 32, targets=(4, 5)),
+    "stack": Workload(lambda m: dense(256 * 196 * m, 64).reshape(256, -1, 64), 3, "stack", (None, 3)),
+    "sparse": Workload(lambda m: counts(30_000 * m, 10_000), 30, "sparse", (2, None)),
+    "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream", (25, None)),
+}
+SYNTHETIC = tuple(WORKLOADS)
+if "ANYPCA_DATA" in os.environ:
+    FOLDER = Path(os.environ["ANYPCA_DATA"])
+    WORKLOADS |= {
+        "mnist": Workload(lambda m: mnist(FOLDER), 50),
+        "secom": Workload(lambda m: secom(FOLDER), 20),
+        "10x": Workload(lambda m: cells(FOLDER), 20, "sparse", (1, None)),
+    }
+
+
+def true_variances(X, count, device=None):
+    """Return the leading variances in float64, of the first matrix if `X` is a stack.
+
+    A `device` with float64 products does the work for data too large for the host's.
+    """
+    X = X[0] if X.ndim == 3 else X
+    n, d = X.shape
+    if scipy.sparse.issparse(X):
+        X = X.astype(np.float64)
+        mean = X.mean(axis=0)
+        scatter = scipy.sparse.linalg.LinearOperator((d, d), lambda v: X.T @ (X @ v) - n * mean * (mean @ v))
+        return np.sort(scipy.sparse.linalg.eigsh(scatter, count, tol=1e-8)[0])[::-1] / (n - 1)
+    Z = X.astype(np.float64) if device is None else device.put_float64(X)
+    Z -= Z.mean(0)
+    product = Z.T @ Z if n >= d else Z @ Z.T
+    product = product if device is None else device.get(product)
+    return scipy.linalg.eigvalsh(product)[::-1][:count] / (n - 1)
