@@ -99,6 +99,7 @@ class CuPy(Device):
 
 DEVICES = {"numpy": Device, "torch": lambda: Torch("cpu"), "torch-cuda": lambda: Torch("cuda"), "cupy": CuPy}
 HOST = Device()
+PAUSE = 0.15
 
 
 def once(call, device=HOST):
@@ -113,7 +114,7 @@ def once(call, device=HOST):
 def best(call, device=HOST, seconds=1.0, least=3):
     """Return the best time of at least `least` calls, and of as many as fit in `seconds`."""
     if not device.is_gpu:
-        time.sleep(0.15)  # Lets the threads of the previous library stop spinning.
+        time.sleep(PAUSE)  # Lets the threads of the previous library stop spinning.
     times = []
     while len(times) < least or (sum(times) < seconds and len(times) < 2000):
         times.append(once(call, device)[0])

@@ -49,11 +49,11 @@ class Projection:
             origin = self.sparse_origin
             scores = shifted(be, data, origin) @ weights
         elif bulk and self.mean_is_mild:
-            scores = be.cast(data, self.dtype) @ weights
+            scores = be.product(be.cast(data, self.dtype), weights)
             scores -= origin @ weights
             return scores
         else:
-            scores = be.shifted(data, origin) @ weights
+            scores = be.product(be.shifted(data, origin), weights)
             if self.mean.dtype == self.dtype:
                 return scores
         return scores + be.cast(origin - self.mean, self.dtype) @ weights

@@ -26,7 +26,7 @@ class Costs(NamedTuple):
     eigen: float  #: per entry of a matrix, on top of the cubic work of its decomposition
 
 
-CPU_COSTS = Costs(call=6e5, stream=60, eigen=4000)
+CPU_COSTS = Costs(call=2e5, stream=60, eigen=4000)
 GPU_COSTS = Costs(call=5e8, stream=80, eigen=1e6)
 
 
@@ -212,9 +212,12 @@ class Backend:
         """Return ``block - origin`` as a new array of the dtype of `origin`."""
         return self.cast(block, origin.dtype) - origin
 
-    def product(self, rows: Array, square: Array) -> Array:
-        """Return ``rows @ square``, on all cores if the square matrix is large."""
-        return rows @ square
+    def product(self, left: Array, right: Array) -> Array:
+        """Return ``left @ right``, for operands that may be large and a result that is thin."""
+        return left @ right
+
+    def column_sums(self, weights: Array, block: Array) -> Array:
+        return weights @ block
 
     def total(self, x: Array) -> float:
         return float(self.xp.sum(self.detach(x)))

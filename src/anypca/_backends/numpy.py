@@ -10,13 +10,17 @@ import scipy.linalg
 import scipy.sparse
 
 from anypca._backends.base import MB, Array, Backend, CrossSum, DType, R, T
+from anypca._backends.lapack import leading_eigh
 from anypca._backends.threads import CORES
+from anypca._backends.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
 
 #: Below this, taking the thread limit costs more than threads can gain or lose.
 _THREADED_CELLS = 2**14
 #: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
 _LARGE_WIDTH = 700
 _PANEL = 256
+#: Multiplications that make a thread worth waking for one product.
+_WORK_PER_SHARE = 5 * 10**6
 
 
 class InPlaceCrossSum(CrossSum):
@@ -55,6 +59,11 @@ class InPlaceCrossSum(CrossSum):
         if self.triangle is not None:
             self._flush()
         return self.sum
+
+
+def _split(rows: Array, parts: int) -> list[Array]:
+    step = -(-rows.shape[0] // parts)
+    return [rows[start : start + step] for start in range(0, rows.shape[0], step)]
 
 
 @contextmanager
@@ -135,13 +144,34 @@ class NumPyBackend(Backend):
     def _cores_for(self, matrix: Array) -> AbstractContextManager[Any]:
         return self.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else nullcontext()
 
-    def product(self, rows: Array, square: Array) -> Array:
-        with self._cores_for(square):
-            return rows @ square
+    def product(self, left: Array, right: Array) -> Array:
+        dense = type(left) is type(right) is np.ndarray and left.ndim == right.ndim == 2
+        if not dense or left.size * right.shape[1] <= UNPACKED_WORK:
+            return left @ right
+        thin = min(left.shape[0], right.shape[1])
+        tiled = 1 < thin <= MAX_THIN and left.dtype == right.dtype
+        multiply = tiled_product if tiled and CORES.kernels in UNPACKED_KERNELS else np.matmul
+        workers = min(self.workers(), left.size * right.shape[1] // _WORK_PER_SHARE)
+        if workers < 2:
+            return multiply(left, right)
+        # The longest side is shared out.
+        if left.shape[0] >= max(right.shape):
+            return np.vstack(self.map(lambda part: multiply(part, right), _split(left, workers)))
+        if right.shape[1] >= right.shape[0]:
+            parts = _split(right.T, workers)
+            return np.hstack(self.map(lambda part: multiply(left, part.T), parts))
+        pairs = list(zip(_split(left.T, workers), _split(right, workers), strict=True))
+        return sum(self.map(lambda pair: multiply(pair[0].T, pair[1]), pairs))
+
+    def column_sums(self, weights: Array, block: Array) -> Array:
+        if CORES.sharing or type(block) is not np.ndarray or block.shape[1] < _LARGE_WIDTH:
+            return weights @ block
+        # Threads woken for this would spin on while SciPy's multiply the next block.
+        return np.einsum("i,ij->j", weights, block)
 
     def _over_stack(self, decompose: Callable[[Array], Any], stack: Array) -> tuple[Array, Array]:
         flat = stack.reshape(-1, *stack.shape[-2:])
-        parts = self.map(decompose, np.array_split(flat, self.workers()))
+        parts = self.map(decompose, _split(flat, self.workers()))
         values, vectors = (np.concatenate(column) for column in zip(*parts, strict=True))
         leading = stack.shape[:-2]
         return values.reshape(leading + values.shape[1:]), vectors.reshape(
@@ -156,7 +186,7 @@ class NumPyBackend(Backend):
             values, vectors = np.linalg.eigh(matrix)
         else:
             with self._cores_for(matrix):
-                values, vectors = _lapack_eigh(matrix, count)
+                values, vectors = leading_eigh(matrix, count)
         return values[..., ::-1], vectors.mT[..., ::-1, :].copy()
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
@@ -192,23 +222,6 @@ class NumPyBackend(Backend):
         # The constructor would copy arrays that are slices of larger ones.
         matrix.data, matrix.indices, matrix.indptr = values, columns, starts.astype(columns.dtype)
         return matrix
-
-
-def _lapack_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
-    """Unlike NumPy's `eigh`, stay in float32 and skip unwanted vectors."""
-    size = matrix.shape[0]
-    options = {"check_finite": False}  # The transpose is the same matrix, in LAPACK's order.
-    if count <= size // 5:
-        try:
-            subset = (size - count, size - 1)
-            values, vectors = scipy.linalg.eigh(matrix.T, subset_by_index=subset, **options)
-        except np.linalg.LinAlgError:
-            values = ()
-        # The subset driver can fail or come back short when the cut falls among ties.
-        if len(values) == count:
-            return values, vectors
-    values, vectors = scipy.linalg.eigh(matrix.T, driver="evd", **options)
-    return values, vectors
 
 
 HOST = NumPyBackend()

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import cached_property
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -25,11 +26,20 @@ class Cores:
     """Hands the cores to our pool or to BLAS."""
 
     def __init__(self) -> None:
-        self._libraries: list[Any] | None = None
         self._saved: list[int] = []
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
+
+    @cached_property
+    def _libraries(self) -> list[Any]:
+        # Other builds limit threads per caller, so they are left to thread themselves.
+        return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
+
+    @cached_property
+    def kernels(self) -> str | None:
+        """The processor family that OpenBLAS chose its code for."""
+        return getattr(self._libraries[0], "architecture", None) if self._libraries else None
 
     def _reset(self) -> None:
         # A forked child has none of the threads that held the lock, the limit or the pool.
@@ -40,8 +50,8 @@ class Cores:
 
     def _apply(self) -> None:
         limited = self._holders and not self._lifters
-        for library, threads in zip(self._libraries or (), self._saved, strict=False):
-            library.set_num_threads(1 if limited else threads)
+        for index, threads in enumerate(self._saved):
+            self._libraries[index].set_num_threads(1 if limited else threads)
         if not self._holders:
             self._saved = []
 
@@ -56,10 +66,6 @@ class Cores:
 
     def _count(self, holders: int, lifters: int) -> None:
         with self._lock:
-            if self._libraries is None:
-                # Other builds limit threads per caller, so they are left to thread themselves.
-                blas = ThreadpoolController().select(threading_layer="pthreads")
-                self._libraries = blas.lib_controllers
             if not self._holders:
                 self._saved = [library.num_threads for library in self._libraries]
             self._holders += holders
@@ -68,7 +74,7 @@ class Cores:
 
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
-        return 1 if _sharing.get() else min(self._saved, default=1)
+        return 1 if _sharing.get() or self._lifters else min(self._saved, default=1)
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Run the first share on this thread and the others in the pool."""

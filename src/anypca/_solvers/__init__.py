@@ -62,7 +62,7 @@ def _first_dtype(source: Source, solver: str, options: Options) -> DType:
     """Return float32 only where it is likely to be both enough and faster."""
     be, (rows, width) = source.be, source.shape
     direct = solver in ("covariance", "gram")
-    trivial = direct and rows * width * min(rows, width) < 10 * be.costs.call
+    trivial = direct and rows * width * min(rows, width) < 30 * be.costs.call
     careful = source.prefers_wide or is_extreme(source.count) or not be.float32_is_exact
     careful = careful or solver == "svd" or options.missing == "em"
     return (

@@ -73,10 +73,10 @@ class Lanczos(NamedTuple):
             basis = be.written(basis, (slice(start, used), ...), rows)
             product, span = self.apply(rows), basis[:used, :]
             probe = probe or (rows, product)
-            along = product @ span.T
+            along = be.product(product, span.T)
             projected = be.written(projected, (slice(start, used), slice(0, used)), along)
             projected = be.written(projected, (slice(0, used), slice(start, used)), along.T)
-            beyond = product - along @ span
+            beyond = product - be.product(along, span)
 
             restart = room <= used < size - block
             if schedule.is_due(used, count) or restart or used == size:
@@ -93,14 +93,14 @@ class Lanczos(NamedTuple):
                     error = float(xp.max(residuals / (tol * xp.abs(values[:count]) + floor)))
                     if error <= 1 or used == size:
                         relative = float(xp.max(residuals / (xp.abs(values[:count]) + 1e3 * floor)))
-                        return Ritz(values[:count], mix[:count, :] @ span, relative, probe)
+                        return Ritz(values[:count], be.product(mix[:count, :], span), relative, probe)
                 schedule.record(error, used, count)
                 restart = restart and count <= keep
             if used + block > size:  # The last block is whatever is left of the space.
                 beyond = be.random(rng, (size - used, size), dtype)
             rows = orthonormal(be, beyond, span)
             if restart:
-                basis = be.written(basis, (slice(0, keep), ...), mix[:keep, :] @ span)
+                basis = be.written(basis, (slice(0, keep), ...), be.product(mix[:keep, :], span))
                 diagonal = be.eye(keep, dtype) * values[:keep]
                 projected, used = (
                     be.written(projected, (slice(0, keep), slice(0, keep)), diagonal),
@@ -139,8 +139,8 @@ class _Schedule:
     def _wait(self, steps: float, used: int, count: int) -> float:
         """Return the steps until the next test: up to `steps`, if tests are dear beside them."""
         operator = self.operator
-        check = eigh_cost(used, count, operator.double, operator.costs) + 25 * operator.costs.call
-        return min(steps, 8 * check / operator.step_cost(self.block, used))
+        check = eigh_cost(used, count, operator.double, operator.costs) + 30 * operator.costs.call
+        return min(steps, 24 * check / operator.step_cost(self.block, used))
 
     def is_due(self, used: int, count: int) -> bool:
         self.step += 1

@@ -25,8 +25,8 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
     for attempt in range(8):
         lost = 0.0
         if against is not None:
-            along = rows @ against.T
-            rows, lost = rows - along @ against, xp.sum(along * along, axis=1)
+            along = be.product(rows, against.T)
+            rows, lost = rows - be.product(along, against), xp.sum(along * along, axis=1)
         overlap = rows @ rows.T
         lengths = xp.sqrt(be.diagonal(overlap) + lost)
         inverse = be.inverse_cholesky(overlap)
@@ -34,7 +34,7 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
             math.inf if inverse is None else float(xp.max(xp.sum((inverse * lengths) ** 2, axis=1)))
         )
         if growth * count * eps < 0.1:
-            rows = inverse @ rows
+            rows = be.product(inverse, rows)
             if growth < 2:
                 return rows
         else:

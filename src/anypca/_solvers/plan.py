@@ -35,11 +35,15 @@ class Problem(NamedTuple):
     @property
     def operator(self) -> Operator:
         """The scatter matrix, applied by a pass over the data."""
-        per_cell, per_vector = (
-            (1.2 * self.costs.stream, 3.7) if self.nonzeros is None else (300, 26)
-        )
+        dense = self.nonzeros is None
+        per_cell, per_vector = (0.55 * self.costs.stream, 3.2) if dense else (300, 26)
         per_pass = self.cells * (per_cell * (1 + self.double) + self.fetch_cost)
         return Operator(self.width, per_pass, self.cells * per_vector, self.double, self.costs)
+
+    @property
+    def reading_cost(self) -> float:
+        """Estimate a pass that centres each block."""
+        return self.operator.per_pass + self.cells * 0.8 * self.costs.stream * (1 + self.double)
 
     def direct_cost(self, size: int, length: int, passes: int) -> float:
         """Estimate a `size` x `size` cross product over `length` lines, and its decomposition."""
@@ -47,7 +51,7 @@ class Problem(NamedTuple):
         if self.nonzeros is not None:
             product = min(2.0 * length * size**2, 3000.0 * self.nonzeros**2 / length)
         count = self.wanted.most if self.wanted.fraction is None else max(1, size // 4)
-        reading = passes * self.operator.per_pass + 8 * self.costs.stream * size**2
+        reading = passes * self.reading_cost + 8 * self.costs.stream * size**2
         return product + reading + leading_cost(size, min(count, size), self.double, self.costs)
 
 
@@ -83,7 +87,7 @@ def plan(problem: Problem, asked: str) -> Plan:
     if not problem.has_rows:
         return Plan("covariance", "moments hold the scatter matrix already")
     operator = problem.operator
-    krylov = operator.per_pass + operator.krylov_cost(count, operator.best_block(count))
+    krylov = problem.reading_cost + operator.krylov_cost(count, operator.best_block(count))
     if direct is None:
         return Plan("krylov", f"a direct solver would need a square matrix over {MAX_SQUARE} wide")
     solver = "krylov" if KRYLOV_MARGIN * krylov < costs[direct] else direct

@@ -70,13 +70,13 @@ class Centring:
     def scores(self, block: Block, parts: tuple[Any, Array], axes: Array) -> Array:
         """Return ``Z @ axes.T`` for a block of rows; `axes` already carry `factor`."""
         data, offset = parts
-        return weighted(self.be, data @ axes.T - axes @ offset, block.weights)
+        return weighted(self.be, self.be.product(data, axes.T) - axes @ offset, block.weights)
 
     def combined(self, block: Block, parts: tuple[Any, Array], mix: Array) -> Array:
         """Return ``mix @ Z`` for a block, but for `factor`."""
         data, offset = parts
         mix = weighted(self.be, mix.T, block.weights).T
-        return self.be.add_outer(mix @ data, -self.be.xp.sum(mix, axis=1), offset)
+        return self.be.add_outer(self.be.product(mix, data), -self.be.xp.sum(mix, axis=1), offset)
 
 
 class Centred:
@@ -88,7 +88,7 @@ class Centred:
         gaps = options.missing != "raise"
         # With gaps, a second pass is cheaper than the three products that one pass would need.
         rows, width = source.shape
-        trivial = source.nonzeros is None and rows * width * width < be.costs.call
+        trivial = source.nonzeros is None and rows * width * width < 3 * be.costs.call
         scatter = trivial or (scatter and not gaps)
         found = source.statistics(Request(dtype, scatter, gaps, options.scale))
         if found.scatter is not None and width <= MAX_RESUMABLE:

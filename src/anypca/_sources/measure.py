@@ -88,7 +88,7 @@ def _sweep(
                 add_cross(cross, weighted(be, data, block.weights))
             else:
                 terms += (weights @ mapped(be, data, lambda cells: cells * cells),)
-            totals = accumulate(be, totals, (weights @ data, *terms))
+            totals = accumulate(be, totals, (be.column_sums(weights, data), *terms))
         return totals, cross.total()
 
     walk = Walk(dtype, width * (width if request.scatter else 2), dense=linked)

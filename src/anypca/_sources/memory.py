@@ -76,7 +76,7 @@ class DenseSource(Resident):
         workers = self.workers(length * width, walk)
         shares = max(1, workers)
         line_bytes = width * self.be.precision(walk.dtype).bytes
-        step = max(self.be.best_block // line_bytes, 16 * walk.result_cells // width)
+        step = max(self.be.best_block // line_bytes, 8 * walk.result_cells // width)
         step = max(1, min(step, self.be.block_budget // (shares * line_bytes)))
         step -= step % 64 if step > 64 else 0
         share = -(-length // shares)

@@ -1,0 +1,41 @@
+"""Leading eigenpairs from LAPACK's building blocks.
+
+Unlike NumPy's `eigh`, this stays in float32 and transforms only the wanted vectors back.
+"""
+
+import numpy as np
+from scipy.linalg import get_lapack_funcs
+
+from anypca._backends.base import Array
+
+#: Columns that LAPACK's blocked routines get workspace for.
+_BLOCK = 32
+
+
+def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
+    """Return the `count` largest eigenvalues, ascending, and their vectors as columns."""
+    size = matrix.shape[0]
+    sytrd, ormqr = get_lapack_funcs(("sytrd", "ormqr"), (matrix,))
+    # The transpose is the same matrix, in LAPACK's order.
+    reflectors, diagonal, beside, scales, _ = sytrd(matrix.T, lower=1, lwork=_BLOCK * size)
+    values, vectors = _of_tridiagonal(diagonal, beside, min(count, size))
+    room = _BLOCK * count + 65 * 64  # The second term holds a block's triangular factor.
+    vectors[1:] = ormqr("L", "N", reflectors[1:, :-1], scales, vectors[1:], room)[0]
+    return values, vectors
+
+
+def _of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
+    size = diagonal.shape[0]
+    sterf, stein, stevd = get_lapack_funcs(("sterf", "stein", "stevd"), (diagonal,))
+    if 8 * count <= size:
+        values, unsolved = sterf(diagonal, beside)
+        one_block = np.ones(size, np.int32)
+        vectors, failed = stein(diagonal, beside, values[-count:], one_block, size * one_block)
+        # Inverse iteration can fail among ties, where divide and conquer does not.
+        eps = np.finfo(vectors.dtype).eps
+        if not (unsolved or failed) and abs(vectors.T @ vectors - np.eye(count)).max() < 100 * eps:
+            return values[-count:], vectors
+    values, vectors, failed = stevd(diagonal, beside)
+    if failed:
+        raise np.linalg.LinAlgError("The eigenvalues did not converge; try solver='svd'.")
+    return values[-count:], vectors[:, -count:]
