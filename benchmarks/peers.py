@@ -24,8 +24,14 @@ def sklearn_fit(solver, **options):
     def fit(module, X, k):
         import sklearn
 
-        with sklearn.config_context(array_api_dispatch=hasattr(X, "device") and not isinstance(X, np.ndarray)):
-            return module.PCA(k, svd_solver=solver, random_state=0, **options).fit(X).explained_variance_
+        with sklearn.config_context(
+            array_api_dispatch=hasattr(X, "device") and not isinstance(X, np.ndarray)
+        ):
+            return (
+                module.PCA(k, svd_solver=solver, random_state=0, **options)
+                .fit(X)
+                .explained_variance_
+            )
 
     return fit
 
@@ -73,14 +79,18 @@ SKLEARN = "sklearn.decomposition"
 DISPATCHING = {
     "scikit-learn covariance_eigh": Peer(SKLEARN, sklearn_fit("covariance_eigh"), "covariance"),
     "scikit-learn full": Peer(SKLEARN, sklearn_fit("full"), "svd"),
-    "scikit-learn randomized": Peer(SKLEARN, sklearn_fit("randomized", power_iteration_normalizer="QR")),
+    "scikit-learn randomized": Peer(
+        SKLEARN, sklearn_fit("randomized", power_iteration_normalizer="QR")
+    ),
 }
 NUMPY = {
     DEFAULT: Peer(SKLEARN, sklearn_fit("auto")),
     "scikit-learn arpack": Peer(SKLEARN, sklearn_fit("arpack")),
     **DISPATCHING,
     "intelex": Peer("sklearnex.decomposition", sklearn_fit("auto")),
-    "intelex covariance_eigh": Peer("sklearnex.decomposition", sklearn_fit("covariance_eigh"), "covariance"),
+    "intelex covariance_eigh": Peer(
+        "sklearnex.decomposition", sklearn_fit("covariance_eigh"), "covariance"
+    ),
     "faiss": Peer("faiss", faiss_fit, "smaller"),
 }
 BATCHED = {

@@ -51,7 +51,9 @@ def time_peers(library, device, load, shape, data, truth, limit):
 def race(name, X, truth, library, device, peak):
     load = WORKLOADS[name]
     data = np.split(X, 40) if load.kind == "stream" else device.put(X)
-    fit = functools.partial(anypca.fit_batches if load.kind == "stream" else anypca.fit, data, load.count)
+    fit = functools.partial(
+        anypca.fit_batches if load.kind == "stream" else anypca.fit, data, load.count
+    )
     model, seconds = fit(), best(fit, device, least=5)
     limit = max(HOPELESS * seconds, 0.5) * peak[0]
     others = time_peers(library, device, load, X.shape, data, truth, limit)
@@ -67,7 +69,8 @@ def race(name, X, truth, library, device, peak):
         "megabytes": device.peak_bytes(fit) / 2**20,
         "rival": min(accurate, key=accurate.get),
         "target": None if device.is_gpu else load.targets[library != "numpy"],
-        "ceiling": max(work / peak[0], model.report.passes * cells * X.dtype.itemsize / peak[1]) / seconds,
+        "ceiling": max(work / peak[0], model.report.passes * cells * X.dtype.itemsize / peak[1])
+        / seconds,
         "peers": others,
     }
 
@@ -85,7 +88,12 @@ def show(*cells):
 
 def show_row(row, default):
     versus = f"{default[0] / row['seconds']:.1f}x ({default[1]:.0e})" if default else "-"
-    ours = (readable(row["seconds"]), f"{row['error']:.0e}", f"{row['megabytes']:.0f}", f"{row['ceiling']:.0%}")
+    ours = (
+        readable(row["seconds"]),
+        f"{row['error']:.0e}",
+        f"{row['megabytes']:.0f}",
+        f"{row['ceiling']:.0%}",
+    )
     theirs = (row["rival"], readable(row["peers"][row["rival"]][0]), f"**{ratio(row):.2f}**")
     show(row["workload"], row["library"], *ours, *theirs, row["target"] or "-", versus)
 
@@ -109,7 +117,11 @@ def extras(wanted, devices, factor):
         for shape, k in (((256 * factor, 768), 32), ((4096 * factor, 256), 16), ((64, 196, 64), 3)):
             x = device.put(dense(math.prod(shape[:-1]), shape[-1]).reshape(shape)).requires_grad_()
             calls = (functools.partial(backward, axes, x, k) for axes in (our_axes, svd_axes))
-            yield f"{library} fit and backward {'x'.join(map(str, shape))}, against SVD", *calls, device
+            yield (
+                f"{library} fit and backward {'x'.join(map(str, shape))}, against SVD",
+                *calls,
+                device,
+            )
 
 
 def our_axes(x, k):
@@ -133,12 +145,18 @@ def chart(rows, path):
     points = {"anypca": [(1, row["error"]) for row in rows]}
     for row in rows:
         for name, (seconds, error) in row["peers"].items():
-            points.setdefault(name.split()[0].strip(","), []).append((seconds / row["seconds"], error))
+            points.setdefault(name.split()[0].strip(","), []).append(
+                (seconds / row["seconds"], error)
+            )
     for name, pairs in points.items():
         times, errors = np.transpose(pairs)
-        ax.scatter(times, np.maximum(errors, 1e-9), s=45 if name == "anypca" else 16, label=name, alpha=0.8)
+        ax.scatter(
+            times, np.maximum(errors, 1e-9), s=45 if name == "anypca" else 16, label=name, alpha=0.8
+        )
     ax.axhline(ACCURATE, color="0.5", linestyle="--", linewidth=1)
-    ax.set(xscale="log", yscale="log", xlabel="Time, as a multiple of anypca's on the same workload")
+    ax.set(
+        xscale="log", yscale="log", xlabel="Time, as a multiple of anypca's on the same workload"
+    )
     ax.set_ylabel("Largest relative error of a variance (floor 1e-9)")
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     ax.figure.savefig(path, dpi=110)
@@ -146,7 +164,9 @@ def chart(rows, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join([*WORKLOADS, *EXTRAS])}")
+    parser.add_argument(
+        "names", nargs="*", help=f"default: all of {', '.join([*WORKLOADS, *EXTRAS])}"
+    )
     parser.add_argument("--device", nargs="+", choices=DEVICES, default=["numpy", "torch"])
     parser.add_argument("--rows", type=int, help="factor on the rows; default: 1, and 10 on a GPU")
     parser.add_argument("--json", type=Path, help="write every peer's result here")
@@ -176,7 +196,9 @@ def main():
             show_row(rows[-1], default)
     print()
     for group in [[library] for library in devices] + [list(devices)] * (len(devices) > 1):
-        ratios = [ratio(row) for row in rows if row["library"] in group and row["workload"] in SYNTHETIC]
+        ratios = [
+            ratio(row) for row in rows if row["library"] in group and row["workload"] in SYNTHETIC
+        ]
         if ratios:
             print(f"Geometric mean, {' and '.join(group)}: {statistics.geometric_mean(ratios):.2f}")
     print()

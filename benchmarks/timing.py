@@ -97,7 +97,12 @@ class CuPy(Device):
         return pool.total_bytes()
 
 
-DEVICES = {"numpy": Device, "torch": lambda: Torch("cpu"), "torch-cuda": lambda: Torch("cuda"), "cupy": CuPy}
+DEVICES = {
+    "numpy": Device,
+    "torch": lambda: Torch("cpu"),
+    "torch-cuda": lambda: Torch("cuda"),
+    "cupy": CuPy,
+}
 HOST = Device()
 PAUSE = 0.15
 
@@ -124,9 +129,13 @@ def best(call, device=HOST, seconds=1.0, least=3):
 def ceilings(device):
     """Return float32 operations and bytes read per second, from a large product and a large sum."""
     device, size = (device, 8192) if device.is_gpu else (HOST, 3072)
-    square, tall = (device.put(np.ones(shape, np.float32)) for shape in ((size, size), (2**17, 1024)))
+    square, tall = (
+        device.put(np.ones(shape, np.float32)) for shape in ((size, size), (2**17, 1024))
+    )
     other, row = square + 1, tall[0] + 1
-    return 2 * size**3 / best(lambda: square @ other, device), 2**29 / best(lambda: tall @ row, device)
+    return 2 * size**3 / best(lambda: square @ other, device), 2**29 / best(
+        lambda: tall @ row, device
+    )
 
 
 def readable(seconds):

@@ -30,7 +30,9 @@ def counts(n, d, fill=0.03, seed=0):
     rates = rng.lognormal(0, 1, d) * rng.lognormal(0, 0.7, (40, d))
     rates *= 1.1 * fill / rates.mean()
     types = np.array_split(rng.integers(40, size=n), max(1, n // 1000))
-    parts = [scipy.sparse.csr_array(np.log1p(rng.poisson(rates[t]), dtype=np.float32)) for t in types]
+    parts = [
+        scipy.sparse.csr_array(np.log1p(rng.poisson(rates[t]), dtype=np.float32)) for t in types
+    ]
     return scipy.sparse.vstack(parts, format="csr")
 
 
@@ -65,7 +67,9 @@ WORKLOADS = {
     "square": Workload(lambda m: dense(8000 * m, 4096), 50, targets=(3.5, 4)),
     "wide": Workload(lambda m: dense(500 * m, 50_000), 20, targets=(6, 10)),
     "step": Workload(lambda m: dense(256 * m, 768), 32, targets=(4, 5)),
-    "stack": Workload(lambda m: dense(256 * 196 * m, 64).reshape(256, -1, 64), 3, "stack", (None, 3)),
+    "stack": Workload(
+        lambda m: dense(256 * 196 * m, 64).reshape(256, -1, 64), 3, "stack", (None, 3)
+    ),
     "sparse": Workload(lambda m: counts(30_000 * m, 10_000), 30, "sparse", (2, None)),
     "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream", (25, None)),
 }
@@ -89,7 +93,9 @@ def true_variances(X, count, device=None):
     if scipy.sparse.issparse(X):
         X = X.astype(np.float64)
         mean = X.mean(axis=0)
-        scatter = scipy.sparse.linalg.LinearOperator((d, d), lambda v: X.T @ (X @ v) - n * mean * (mean @ v))
+        scatter = scipy.sparse.linalg.LinearOperator(
+            (d, d), lambda v: X.T @ (X @ v) - n * mean * (mean @ v)
+        )
         return np.sort(scipy.sparse.linalg.eigsh(scatter, count, tol=1e-8)[0])[::-1] / (n - 1)
     Z = X.astype(np.float64) if device is None else device.put_float64(X)
     Z -= Z.mean(0)

@@ -1,6 +1,7 @@
 """`--backend NAME` chooses the array libraries. Tests without the `xp` fixture count as NumPy's."""
 
 import os
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,12 @@ def pytest_collection_modifyitems(config, items):
         return name in chosen and (only is None or family(name) in only.args or name in only.args)
 
     items[:] = filter(wanted, items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(report.longrepr[-1] for report in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.items():
+        terminalreporter.line(f"{reason} ({count} tests)")
 
 
 @pytest.fixture

@@ -12,11 +12,33 @@ from numpy.testing import assert_allclose
 from reference import normal
 
 from anypca._backends import HOST, Backend
+from anypca._backends.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
-LAYERS = """_precision _options _backends _statistics _sources _moments _solvers _rank _arrays
-_projection _rows _density _analysis _summary _storage _model _fit _running _estimator nn plot
-__init__""".split()
+LAYERS = [
+    "_precision",
+    "_options",
+    "_backends",
+    "_statistics",
+    "_sources",
+    "_moments",
+    "_solvers",
+    "_rank",
+    "_arrays",
+    "_projection",
+    "_rows",
+    "_density",
+    "_analysis",
+    "_summary",
+    "_storage",
+    "_model",
+    "_fit",
+    "_running",
+    "_estimator",
+    "nn",
+    "plot",
+    "__init__",
+]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -50,6 +72,33 @@ def test_only_backends_and_sources_ask_which_library(name):
     )
 
 
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize(
+    "shape", [(4099, 700, 5), (7, 2100, 1301), (9, 60_001, 20), (70, 900, 800)]
+)
+def test_large_products_match_matmul(shape, orders):
+    rows, depth, columns = shape
+    left = np.asarray(normal(rows, depth), order=orders[0])
+    right = np.asarray(normal(depth, columns, seed=1), order=orders[1])
+    with HOST.guard(left.size):
+        assert_allclose(HOST.product(left, right), left @ right, atol=1e-9)
+    assert_allclose(tiled_product(left, right), left @ right, atol=1e-9)
+
+
+@pytest.mark.parametrize("count", [1, 4, 9])
+def test_stack_iteration_matches_lapack(dtype, count):
+    ranks = np.arange(1, 65)
+    spectra = [1 / ranks, ranks * 0, ranks * 0 + 1, 0.9**ranks, 1e-3**ranks, 1.0 * (ranks < 3)]
+    spectra += [1 - ranks / 200, 1e-3 ** (ranks // 6), np.where(ranks < 2, 1, 1e-4 / ranks)]
+    axes = np.linalg.qr(normal(len(spectra), 64, 64))[0]
+    stack = ((axes * np.array(spectra)[:, None]) @ axes.mT).astype(dtype)
+    values, vectors = HOST.top_eigh(stack, count)
+    tol = 1e-4 if dtype == "float32" else 2e-9
+    assert_allclose(values, np.array(spectra)[:, :count], rtol=tol, atol=tol / 100)
+    assert_allclose(vectors @ stack, values[..., None] * vectors, atol=tol)
+    assert_allclose(vectors @ vectors.mT - np.eye(count), 0, atol=tol)
+
+
 def test_import_loads_no_framework():
     code = "import sys, anypca; anypca.fit([[0.0], [1.0]]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
@@ -77,6 +126,10 @@ def test_primitives_match_their_standard_versions(xp, width):
                 be.inverse_cholesky(convert(matrix)),
                 be.inverse_stack(convert(stack)),
                 be.svd(convert(matrix))[0],
+                be.column_squares(convert(X)) / 1280,
+                be.cross(convert(X)) / 1280,
+                be.leading_entries(convert(X), 0.1),
+                be.column_sums(convert(X[:, 0]), convert(X)),
             ]
 
     standard = Backend("standard", HOST.xp, "cpu", has_float64=True)

@@ -40,7 +40,7 @@ class ModelArrays:
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:
-        """Projections kept for NumPy input, by dtype."""
+        """Projections for host memory by dtype; by dtype and width, those that need no checks."""
         return {}
 
     @property

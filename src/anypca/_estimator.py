@@ -15,7 +15,7 @@ from anypca._model import PCAModel
 from anypca._moments import Moments, moments_of
 from anypca._options import SOLVERS, NComponents, Options, Sketch, Whiten, check_choice, check_whole
 from anypca._rows import Misplaced
-from anypca._sources.inputs import positional, refuse_non_matrix
+from anypca._sources.inputs import is_plain_matrix, positional, refuse_non_matrix
 
 #: "full" asks for the exact answer, which "auto" gives sooner.
 _THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
@@ -220,10 +220,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def _checked(self, X: Any) -> Any:
         """Return `X` with its columns in the given order, as scikit-learn reads them."""
-        if hasattr(X, "columns") or "feature_names_in_" in self.__dict__:
+        named = "feature_names_in_" in self.__dict__
+        if is_plain_matrix(X) and not named:
+            return X
+        if named or hasattr(X, "columns"):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        if type(X) is not np.ndarray:
-            X = positional(X)
+        X = positional(X)
         if len(X.shape) < 2:
             refuse_non_matrix(X.shape)
         return X

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterable
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 from anypca import _rank, _solvers
@@ -19,7 +18,6 @@ from anypca._sources import as_source
 from anypca._sources.base import Source
 from anypca._sources.batches import BatchSource, open_batch, weighted_batches
 from anypca._sources.inputs import moved, open_input, refuse_non_matrix
-from anypca._sources.whole import Whole
 
 
 def fit(
@@ -107,8 +105,11 @@ def fit_with(
     be, home = target or given.be, target or given.home
     if given.kind == "array" and (given.data.ndim > 2 or given.be.tracks_gradient(given.data)):
         with be.guard(math.prod(given.data.shape)):
-            whole = Whole(replace(given, data=moved(given, be), be=be), weights, options)
-            return _model(batched.solve(whole, options), options, be, whole.dtype, home), None
+            data = moved(given, be)
+            solution, found_on = batched.solve(be, data, weights, options)
+            single = be.working_dtype(data.dtype) == be.xp.float32
+            dtype = found_on.xp.float32 if single else found_on.wide
+            return _model(solution, options, found_on, dtype, home), None
     with be.guard() if weights is not None or target else nullcontext():
         source = as_source(given, weights, target)
     source.progress = progress

@@ -5,16 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from anypca import _analysis, _density, _storage
 from anypca._analysis import Outliers
 from anypca._arrays import ARRAYS, FACTS, ModelArrays
-from anypca._backends import HOST, Array, Backend, backend_at, backend_of
+from anypca._backends import Array, Backend, backend_at, backend_of
 from anypca._options import Options
 from anypca._projection import Projection
 from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
 from anypca._solvers.spectrum import Wanted
+from anypca._sources.inputs import is_plain_matrix
 from anypca._sources.whole import safe_inverse, safe_root
 from anypca._summary import Summary, summarise
 
@@ -69,9 +68,7 @@ class PCAModel(ModelArrays):
                 "For fewer components, fit again or use model_.truncate."
             )
         with be.guard():
-            if be.is_traced(value) or not bool(
-                (value != present).any() if be is HOST else be.xp.any(value != present)
-            ):
+            if be.is_traced(value) or be.all(value == present):
                 return self
             value = be.cast(value * 1, present.dtype)
         return self._with(
@@ -105,15 +102,11 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0], [2.0]]).transform([[5.0]])
         array([[4.]])
         """
-        if type(X) is np.ndarray and X.ndim == 2 and X.size <= SMALL_CELLS and out is None:
+        if is_plain_matrix(X) and X.size <= SMALL_CELLS and out is None and not progress:
             # Serving a few rows: everything but the product was checked on an earlier call.
-            ready = self._prepared.get(X.dtype.type)
-            if (
-                ready
-                and type(self.components) is np.ndarray
-                and self.components.shape[1:] == X.shape[1:]
-            ):
-                with HOST.guard():
+            ready = self._prepared.get((X.dtype, X.shape[1]))
+            if ready is not None:
+                with ready.be.guard():
                     return ready.transform(X, 0, False)
         scores, given = over_rows(self, Projection.transform, X, out=out, progress=progress)
         if out is not None or given.table_library is None:
@@ -274,7 +267,7 @@ class PCAModel(ModelArrays):
         be = backend_of(self.components)
         with be.guard():
             values = table(self)
-        if be is not HOST or self.table_library is None or self.feature_names is None:
+        if not be.is_plain or self.table_library is None or self.feature_names is None:
             return values
         from anypca._sources.frames import labelled_frame
 

@@ -18,9 +18,12 @@ from anypca._statistics import Statistics
 
 #: The widest square matrix that is ever formed: 2 GB in float64.
 MAX_SQUARE = 16_384
-#: Smaller batches wait for company, because each merge costs a pass over the square matrix.
-_SMALL_BATCH = 512
 _MAX_WAITING = 256
+
+
+def _small_batch(width: int) -> int:
+    """Return the rows under which a batch waits, as each merge passes over the square matrix."""
+    return max(512, min(4 * width, 2**20 // width))
 
 
 def refuse_too_wide(width: int) -> None:
@@ -140,7 +143,7 @@ class Moments:
             _waiting=self._waiting + other._waiting,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
-        full = rows >= 4 * _SMALL_BATCH or len(merged._waiting) >= _MAX_WAITING
+        full = rows >= 4 * _small_batch(self.n_features) or len(merged._waiting) >= _MAX_WAITING
         return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
 
     def __radd__(self, other: int) -> "Moments":
@@ -157,7 +160,7 @@ class Moments:
         if not self._waiting:
             return self._summed
         be = self._be
-        with be.guard(self.n_features * _SMALL_BATCH):
+        with be.guard(self.n_features * _small_batch(self.n_features)):
             waiting = _measure(DenseSource(be, be.xp.concat(self._waiting)), self._gaps)
         merged: Statistics = add(self._summed, waiting)
         return merged
@@ -190,12 +193,13 @@ def moments_of(
     target = None if device is None else backend_at(device)
     be, summed = target or given.be, None
     waiting: tuple[Array, ...] = ()
-    with be.guard(rows * width * (rows >= _SMALL_BATCH or weights is not None)):
+    waits = 0 < rows < _small_batch(width) and weights is None
+    with be.guard(0 if waits else rows * width):
         source = as_source(given, weights, target)
         source.progress = progress
-        if rows and rows < _SMALL_BATCH and isinstance(source, DenseSource) and weights is None:
+        if waits and isinstance(source, DenseSource):
             copy = be.xp.astype(source.data[...], source.dtype, copy=True)
-            if not bool(be.xp.all(be.xp.isfinite(copy))):
+            if not be.all(be.xp.isfinite(copy)):
                 refuse_bad_cells(be, copy, gaps, names=given.names)
             waiting = (copy,)
         elif source.count.weight:

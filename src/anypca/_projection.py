@@ -36,7 +36,7 @@ class Projection:
         """Whether subtracting the mean after the product keeps the scores accurate."""
         xp, precision = self.be.xp, self.be.precision(self.dtype)
         rounding = 0.5 * precision.eps * (xp.abs(self.origin) @ xp.abs(self.plain))
-        return bool(xp.all(rounding <= precision.relative * self.deviations))
+        return self.be.all(rounding <= precision.relative * self.deviations)
 
     @cached_property
     def sparse_origin(self) -> Array:

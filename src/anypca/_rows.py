@@ -36,6 +36,8 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
         on_host = replace(model, **{name: owner.to_numpy(getattr(model, name)) for name in ARRAYS})
         with HOST.guard():
             projection = model._prepared[dtype] = Projection(HOST, on_host, dtype, checked=True)
+        if owner.is_plain and model.components.ndim == 2:
+            model._prepared[projection.axes.dtype, model.n_features] = projection
     return projection
 
 
@@ -82,7 +84,7 @@ def over_rows(
     )
 
     with be.guard(cells if given.kind != "dask" else 0):
-        if be is HOST:
+        if be.is_plain:
             projection = host_projection(model, dtype)
         else:  # Traced code may be out of the reach of `guard`, but nothing lowers float64.
             exact = be.float32_is_exact and not traced
@@ -127,7 +129,7 @@ def _by_blocks(
                 f"out must be a floating-point array of shape {expected}, "
                 f"not {out.dtype} of shape {tuple(out.shape)}."
             )
-        if be is not given.home and backend_of(out) is not HOST:
+        if be is not given.home and not backend_of(out).is_plain:
             return source.map_rows(lambda block: given.home.from_numpy(on_block(block)), like, out)
     if not source.shape[0]:
         return like if out is None else out

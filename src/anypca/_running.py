@@ -21,7 +21,7 @@ def from_parts(count: Count, origin: Array, offset: Array, scatter: Array) -> St
 def of_batch(rows: Array) -> Statistics | None:
     """Return the statistics of some rows, or None if there are none or any is not finite."""
     be = backend_of(rows)
-    if not rows.shape[0] or not bool(be.xp.all(be.xp.isfinite(rows))):
+    if not rows.shape[0] or not be.all(be.xp.isfinite(rows)):
         return None
     found = moments_of(rows, None, "raise")._statistics()
     assert found is not None

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from anypca import _running
 from anypca._arrays import ARRAYS
 from anypca._backends import backend_at, backend_of
+from anypca._backends.torch import tensor_device
 from anypca._model import PCAModel, assemble
 from anypca._moments import refuse_too_wide
 from anypca._options import Options, Whiten, check_whole
@@ -126,10 +127,7 @@ class PCA(torch.nn.Module):
         """
         if model.components.ndim > 2:
             raise ValueError("A layer holds one model, not a stack. Fit that matrix by itself.")
-        be = backend_of(model.components)
-        model = model.to(
-            options.pop("device", None) or (be.device if be.name == "torch" else "cpu")
-        )
+        model = model.to(options.pop("device", None) or tensor_device(model.components))
         options = {"whiten": model.whiten, "device": model.components.device} | options
         shape = {"center": model.centered, "scale": model.scaled}
         layer = cls(model.n_features, model.n_components, **shape, **options)

@@ -40,7 +40,7 @@ class CrossSum:
     def add(self, block: Array) -> None:
         be, xp = self.backend, self.backend.xp
         rows, width = block.shape
-        run = max(512, width)
+        run = max(be.float32_run, width)
         whole = rows - rows % run
         if block.dtype == xp.float32 and whole > run:
             # A long float32 dot product loses digits, so short runs are multiplied as a stack.
@@ -67,6 +67,10 @@ class Backend:
     costs = CPU_COSTS
     #: False where float32 products are rounded to fewer bits and `guard` cannot stop it.
     float32_is_exact = True
+    #: The longest float32 dot product that is trusted to keep its digits.
+    float32_run = 512
+    #: Whether arrays are bare host memory with no graph: they can be cached, and put in tables.
+    is_plain = False
 
     def __init__(self, name: str, xp: Any, device: Any, has_float64: bool) -> None:
         self.name = name
@@ -219,11 +223,26 @@ class Backend:
     def column_sums(self, weights: Array, block: Array) -> Array:
         return weights @ block
 
+    def column_squares(self, x: Array) -> Array:
+        """Return the sums of squares over the rows, of shape (..., 1, d)."""
+        return self.xp.sum(x * x, axis=-2, keepdims=True)
+
+    def cross(self, x: Array) -> Array:
+        """Return ``x.mT @ x`` for a matrix or a stack."""
+        return x.mT @ x
+
     def total(self, x: Array) -> float:
         return float(self.xp.sum(self.detach(x)))
 
-    def take_along_rows(self, x: Array, indices: Array) -> Array:
-        return self.xp.take_along_axis(x, indices, axis=-1)
+    def all(self, flags: Array) -> bool:
+        return bool(self.xp.all(flags))
+
+    def leading_entries(self, rows: Array, tie: float) -> Array:
+        """Return each row's first entry whose size is within the share `tie` of the largest."""
+        xp, sizes = self.xp, self.xp.abs(rows)
+        level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
+        first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
+        return xp.take_along_axis(rows, first, axis=-1)
 
     def diagonal(self, matrix: Array) -> Array:
         """Return a copy of the diagonal."""

@@ -4,7 +4,7 @@ Unlike NumPy's `eigh`, this stays in float32 and transforms only the wanted vect
 """
 
 import numpy as np
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg.lapack import dsyevd, get_lapack_funcs
 
 from anypca._backends.base import Array
 
@@ -13,8 +13,12 @@ _BLOCK = 32
 
 
 def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
-    """Return the `count` largest eigenvalues, ascending, and their vectors as columns."""
+    """Return at least `count` top eigenvalues, ascending, and their vectors as columns."""
     size = matrix.shape[0]
+    if size <= _BLOCK:
+        values, vectors, failed = dsyevd(matrix)
+        _refuse_failure(failed)
+        return values.astype(matrix.dtype, copy=False), vectors.astype(matrix.dtype, copy=False)
     sytrd, ormqr = get_lapack_funcs(("sytrd", "ormqr"), (matrix,))
     # The transpose is the same matrix, in LAPACK's order.
     reflectors, diagonal, beside, scales, _ = sytrd(matrix.T, lower=1, lwork=_BLOCK * size)
@@ -36,6 +40,10 @@ def _of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, 
         if not (unsolved or failed) and abs(vectors.T @ vectors - np.eye(count)).max() < 100 * eps:
             return values[-count:], vectors
     values, vectors, failed = stevd(diagonal, beside)
+    _refuse_failure(failed)
+    return values[-count:], vectors[:, -count:]
+
+
+def _refuse_failure(failed: int) -> None:
     if failed:
         raise np.linalg.LinAlgError("The eigenvalues did not converge; try solver='svd'.")
-    return values[-count:], vectors[:, -count:]

@@ -11,6 +11,7 @@ import scipy.sparse
 
 from anypca._backends.base import MB, Array, Backend, CrossSum, DType, R, T
 from anypca._backends.lapack import leading_eigh
+from anypca._backends.subspace import leading_of_stack
 from anypca._backends.threads import CORES
 from anypca._backends.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
 
@@ -26,9 +27,6 @@ _WORK_PER_SHARE = 5 * 10**6
 class InPlaceCrossSum(CrossSum):
     """Sums one triangle in place. SciPy's syrk holds the GIL, so pool threads use NumPy's."""
 
-    #: Rows after which the rounding of a float32 sum would start to show.
-    flush_rows = 2**16
-
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
         self.triangle: Array = None
@@ -43,7 +41,7 @@ class InPlaceCrossSum(CrossSum):
         with self.backend.all_cores():
             self.triangle = syrk(1.0, operand, trans=trans, **into)
         self.rows += block.shape[0]
-        if self.rows >= self.flush_rows and block.dtype == np.float32:
+        if self.rows >= self.backend.float32_run and block.dtype == np.float32:
             self._flush()
         return None
 
@@ -76,6 +74,8 @@ class NumPyBackend(Backend):
     """NumPy arrays, and the host memory of other libraries."""
 
     best_block = 1 * MB
+    float32_run = 2**16  # BLAS sums in short runs itself.
+    is_plain = True
 
     def __init__(self) -> None:
         super().__init__("numpy", np, "cpu", has_float64=True)
@@ -91,6 +91,11 @@ class NumPyBackend(Backend):
 
     def cast(self, x: Array, dtype: DType) -> Array:
         return x.astype(dtype, copy=False)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+        result = np.empty(shape, dtype)
+        result.fill(value)
+        return result
 
     def from_numpy(self, x: Array) -> Array:
         return x
@@ -132,6 +137,21 @@ class NumPyBackend(Backend):
                 return flat.reshape(block.shape)
         return np.subtract(block, origin, dtype=origin.dtype)
 
+    # NumPy's wrappers of the next three take longer than the work does on small data.
+
+    def all(self, flags: Array) -> bool:
+        return bool(np.count_nonzero(flags) == flags.size)
+
+    def leading_entries(self, rows: Array, tie: float) -> Array:
+        if rows.ndim > 2:
+            return super().leading_entries(rows, tie)
+        sizes = abs(rows)
+        level = (1 - tie) * np.maximum.reduce(sizes, axis=1, keepdims=True)
+        return rows[np.arange(len(rows)), (sizes >= level).argmax(axis=1), None]
+
+    def total(self, x: Array) -> float:
+        return float(np.add.reduce(x, axis=None))
+
     def cross_sum(self) -> CrossSum:
         return InPlaceCrossSum(self)
 
@@ -169,6 +189,16 @@ class NumPyBackend(Backend):
         # Threads woken for this would spin on while SciPy's multiply the next block.
         return np.einsum("i,ij->j", weights, block)
 
+    def column_squares(self, x: Array) -> Array:
+        return np.einsum("...ij,...ij->...j", x, x)[..., None, :]
+
+    def cross(self, x: Array) -> Array:
+        workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
+        if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:
+            with self._cores_for(x):
+                return x.mT @ x
+        return sum(self.map(lambda part: part.T @ part, _split(x, workers)))
+
     def _over_stack(self, decompose: Callable[[Array], Any], stack: Array) -> tuple[Array, Array]:
         flat = stack.reshape(-1, *stack.shape[-2:])
         parts = self.map(decompose, _split(flat, self.workers()))
@@ -179,14 +209,11 @@ class NumPyBackend(Backend):
         )
 
     def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        size = matrix.shape[-1]
         if matrix.ndim > 2:
-            values, vectors = self._over_stack(np.linalg.eigh, matrix)
-        elif size <= 32:
-            values, vectors = np.linalg.eigh(matrix)
-        else:
-            with self._cores_for(matrix):
-                values, vectors = leading_eigh(matrix, count)
+            precision = self.precision(matrix.dtype)
+            return self._over_stack(lambda part: leading_of_stack(part, count, precision), matrix)
+        with self._cores_for(matrix):
+            values, vectors = leading_eigh(matrix, count)
         return values[..., ::-1], vectors.mT[..., ::-1, :].copy()
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:

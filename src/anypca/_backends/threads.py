@@ -77,13 +77,19 @@ class Cores:
         return 1 if _sharing.get() or self._lifters else min(self._saved, default=1)
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
-        """Run the first share on this thread and the others in the pool."""
-        if len(shares) == 1:
-            return [function(shares[0])]
+        """Divide the shares among this thread and as many of the pool's as there are cores."""
+
+        def run(start: int) -> list[R]:
+            return [function(share) for share in shares[start : start + step]]
+
+        step = -(-len(shares) // self.workers())
+        if step == len(shares):
+            return run(0)
         with self.as_one_share():
-            others = [self._pool.submit(copy_context().run, function, each) for each in shares[1:]]
+            starts = range(step, len(shares), step)
+            others = [self._pool.submit(copy_context().run, run, start) for start in starts]
             try:
-                return [function(shares[0]), *(future.result() for future in others)]
+                return run(0) + [result for future in others for result in future.result()]
             finally:
                 wait(others)
 

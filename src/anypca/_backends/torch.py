@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
 from anypca._backends.base import Array, Backend, DType
-from anypca._backends.numpy import HOST
 
 #: cuSOLVER's batched drivers fail on stacks of about twice this.
 _MAX_STACK = 16_384
@@ -197,15 +196,6 @@ class TorchBackend(Backend):
             values, vectors = torch.linalg.eigh(matrix)
         return values.to(matrix.dtype).to(self.device), vectors.to(matrix.dtype).to(self.device)
 
-    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        # Torch walks a CPU stack on one thread.
-        view = self.host_view(matrix) if matrix.ndim > 2 else None
-        if view is None:
-            return super().top_eigh(matrix, count)
-        with HOST.guard(view.size):
-            values, vectors = HOST.top_eigh(view, count)
-        return self.from_numpy(values), self.from_numpy(vectors)
-
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         driver = "gesvd" if self.device.type == "cuda" else None  # The default is less accurate.
         solved = matrix.cpu() if self.device.type == "mps" else matrix
@@ -246,6 +236,11 @@ class TorchBackend(Backend):
 
     def densify(self, matrix: Any) -> Array:
         return matrix.to_dense()
+
+
+def tensor_device(x: Array) -> torch.device:
+    """Return the device of a tensor, and the CPU for an array of any other library."""
+    return x.device if isinstance(x, torch.Tensor) else torch.device("cpu")
 
 
 def _no_beta_warning() -> AbstractContextManager[Any]:

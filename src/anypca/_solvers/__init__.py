@@ -110,10 +110,8 @@ def _in_data_units(z: Centred, found: Spectrum, count: int, chosen: Plan) -> Sol
             stacklevel=5,
         )
     report = Report(chosen.solver, chosen.reason, z.source.passes, found.residual, found.converged)
-    scalars = (be.full((), value, be.wide) for value in (math.sqrt(leftover) * z.gain, dof))
-    return Solution(
-        axes, deviations, next(scalars), next(scalars), mean, z.std, z.count.n_samples, report
-    )
+    rest, spread = be.full((), math.sqrt(leftover) * z.gain, be.wide), be.full((), dof, be.wide)
+    return Solution(axes, deviations, rest, spread, mean, z.std, z.count.n_samples, report)
 
 
 def _refuse_impossible_em(options: Options, most: int) -> None:

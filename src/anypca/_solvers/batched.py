@@ -1,98 +1,142 @@
 """The direct solver for stacks, gradients and traced code: one call, whatever the leading axes."""
 
-from anypca._backends import Array
+from typing import Any, NamedTuple
+
+from anypca._backends import Array, Backend
 from anypca._options import Options
-from anypca._solvers.gradient import perturbations
+from anypca._solvers.gradient import attached
 from anypca._solvers.orthogonal import null_directions
-from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor
+from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor, padded
 from anypca._solvers.spectrum import Wanted
-from anypca._sources.whole import Whole, safe_inverse, safe_root
+from anypca._sources.whole import Stack, Whole, safe_inverse, safe_root
+
+_REASON = "stacks, gradients and traced code hold the centred matrix whole"
 
 
-def solve(whole: Whole, options: Options) -> Solution:
-    be, xp, promise = whole.be, whole.be.xp, whole.be.precision(whole.dtype)
-    z = be.detach(whole.z)
-    rows, width = z.shape[-2:]
-    if not options.fixed_count and (whole.traced or z.ndim > 2):
+class _Decomposed(NamedTuple):
+    """Leading singular values, null ones at 0, and right vectors as rows."""
+
+    solver: str
+    values: Array
+    vectors: Array
+    #: The sums of the eigenvalues beyond these, and of their squares.
+    beyond: tuple[Any, Any] = (0.0, 0.0)
+
+
+def solve(home: Backend, x: Array, weights: Any, options: Options) -> tuple[Solution, Backend]:
+    """Return the solution, and the backend that its arrays are on."""
+    if options.missing == "em":
+        raise ValueError(
+            "missing='em' works on one matrix, without gradients or tracing. Detach the input, "
+            "fit a stack one matrix at a time, or use missing='mean'."
+        )
+    stack = Stack.of(home, x, weights)
+    if not options.fixed_count and (stack.traced or x.ndim > 2):
         raise ValueError(
             f"n_components={options.n_components!r} depends on the data, but a stack or a traced "
             "function needs one fixed count. Pass a whole number."
         )
-    asked = count_to_find(options, whole.count, width)
-    count = min(asked, rows)
-    solver, values, vectors = _decompose(whole, be.cast(z, be.wide), count, options)
-    values = xp.where(values > promise.floor * values[..., :1], values, 0.0)
-    squares = values * values
-    if options.fraction is not None:
-        shares = squares * safe_inverse(xp, xp.sum(squares))
-        asked = count = Wanted(count, options.fraction).among(xp, shares)
-    kept, others = values[..., :count], squares[..., count:]
-    leftover, leftover_squares = xp.sum(others, axis=-1), xp.sum(others * others, axis=-1)
-    dof = xp.where(leftover > 0, leftover * leftover * safe_inverse(xp, leftover_squares), 1.0)
-    real = is_above_floor(leftover, squares[..., 0], promise.floor, others.shape[-1])
-    leftover = xp.where(real, leftover, 0.0)
+    be, asked = stack.be, count_to_find(options, stack.size, x.shape[-1])
 
-    axes, turn = vectors[..., :count, :], None
-    if whole.differentiable:
-        growth, turn = perturbations(be, whole.z, values, vectors, count, promise)
-        kept = kept + 0.5 * growth * safe_inverse(xp, kept)
-        total = xp.sum(whole.z * whole.z, axis=(-2, -1))
-        change = be.first_order_only(total - be.detach(total)) - xp.sum(growth, axis=-1)
-        leftover = xp.where(leftover > 0, leftover + change, 0.0)
-    kept, axes, turn = (
-        _padded(whole, part, asked, axis) for part, axis in ((kept, -1), (axes, -2), (turn, -2))
-    )
-    axes = _completed(whole, axes, be.detach(kept) > 0)
-    reason = "stacks, gradients and traced code take a complete decomposition"
-    return Solution(
-        axes if turn is None else axes + turn,
-        kept * whole.gain,
-        safe_root(xp, leftover) * whole.gain[..., 0],
-        dof,
-        whole.mean,
-        whole.std,
-        whole.count.n_samples,
-        Report(solver, reason, 1),
-    )
+    def solve_piece(piece: Stack) -> Solution:
+        whole = Whole(piece, options)
+        return _solution(whole, _decompose(whole, asked, complete=piece.traced), asked)
+
+    with be.guard(stack.cells):
+        if home.tracks_gradient(x):
+            whole = Whole(stack, options)
+            found = _decompose(whole, asked, complete=True)
+            return attached(_solution(whole, found, asked), whole, *found[1:3], home, x), home
+        parts = be.map(solve_piece, stack.pieces())
+        arrays = (be.xp.concat(each) for each in zip(*(part[:6] for part in parts), strict=True))
+        return (parts[0] if len(parts) == 1 else Solution(*arrays, *parts[0][6:])), be
 
 
-def _decompose(whole: Whole, z: Array, count: int, options: Options) -> tuple[str, Array, Array]:
-    """Return all singular values and right vectors, through a cross product where that is safe."""
+def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
     be, xp, promise = whole.be, whole.be.xp, whole.be.precision(whole.dtype)
-    rows, width = z.shape[-2:]
-    safe = whole.dtype != be.wide
-    if options.solver != "svd" and (safe or not whole.traced):
-        tall = rows >= width
-        squares, vectors = be.top_eigh(z.mT @ z if tall else z @ z.mT, min(rows, width))
-        if not safe:
-            rank = min(whole.count.rows - bool(whole.center), width)
-            # The first discarded value stands for the noise variance.
-            last, largest = squares[..., max(0, min(count + 1, rank) - 1)], squares[..., 0]
-            error = 4 * promise.product_error * largest
-            safe = bool(xp.all(error <= promise.square_slack(last, largest)))
-            squares = xp.where(be.arange(squares.shape[-1]) < rank, squares, 0.0)
-        if safe:
-            values = safe_root(xp, squares)
-            if tall:
-                return "covariance", values, vectors
-            real = xp.where(values > promise.floor * values[..., :1], values, 0.0)
-            return "gram", values, (vectors * safe_inverse(xp, real)[..., None]) @ z
-    return "svd", *be.svd(z)
+    squares, (rows, width) = found.values * found.values, whole.z.shape[-2:]
+    count = min(asked, rows)
+    if whole.options.fraction is not None:
+        shares = squares * safe_inverse(xp, xp.sum(squares))
+        asked = count = Wanted(count, whole.options.fraction).among(xp, shares)
+    others = squares[..., count:]
+    leftover = xp.sum(others, axis=-1) + found.beyond[0]
+    leftover_squares = xp.sum(others * others, axis=-1) + found.beyond[1]
+    dof = xp.where(leftover > 0, leftover * leftover * safe_inverse(xp, leftover_squares), 1.0)
+    real = is_above_floor(leftover, squares[..., 0], promise.floor, min(rows, width) - count)
+    kept = padded(be, found.values[..., :count], asked, -1)
+    axes = padded(be, found.vectors[..., :count, :], asked, -2)
+    if whole.stack.traced or not be.all(kept > 0):
+        nulls = null_directions(be, 0, asked, width, axes.dtype)
+        axes = _orthonormal(be, xp.where(kept[..., None] > 0, axes, nulls))
+    elif found.solver == "gram":  # Rounding leaks large components into small ones.
+        axes = _orthonormal(be, axes)
+    return Solution(
+        axes,
+        kept * whole.gain[..., 0, :],
+        xp.sqrt(xp.where(real, leftover, 0.0)) * whole.gain[..., 0, 0],
+        dof,
+        (whole.mean * whole.unit)[..., 0, :],
+        (whole.std * whole.unit)[..., 0, :],
+        whole.stack.size.n_samples,
+        Report(found.solver, _REASON, 1),
+    )
 
 
-def _padded(whole: Whole, part: Array | None, count: int, axis: int) -> Array:
-    """Add null components, of which whole weights can ask for more than there are rows."""
-    if part is None or part.shape[axis] == count:
-        return part
-    shape = list(part.shape)
-    shape[axis] = count - shape[axis]
-    return whole.be.xp.concat([part, whole.be.full(tuple(shape), 0.0, part.dtype)], axis=axis)
+def _decompose(whole: Whole, count: int, complete: bool) -> _Decomposed:
+    """Take the cheapest of float32 products, float64 products and an SVD that is accurate."""
+    be, options = whole.be, whole.options
+    size, length = sorted(whole.z.shape[-2:])
+    short = whole.z.dtype != be.wide and length <= be.float32_run and count < size
+    for dtype in (whole.z.dtype, be.wide) if short else (be.wide,):
+        safe = dtype != whole.dtype
+        if options.solver == "svd" or (whole.stack.traced and not safe):
+            break
+        partial = not (complete or safe) and options.fixed_count
+        found = _through_product(whole, be.cast(whole.z, dtype), min(count, size), partial, safe)
+        if found is not None:
+            return found
+    values, vectors = be.svd(be.cast(whole.z, be.wide))
+    return _Decomposed("svd", _above_floor(whole, values), vectors)
 
 
-def _completed(whole: Whole, axes: Array, real: Array) -> Array:
-    """Give null components their fixed directions, and make all orthonormal."""
-    be, xp = whole.be, whole.be.xp
-    nulls = null_directions(be, 0, axes.shape[-2], axes.shape[-1], axes.dtype)
-    axes = xp.where(real[..., None], axes, nulls)
-    q = be.qr(axes.mT)[0].mT
+def _through_product(
+    whole: Whole, z: Array, count: int, partial: bool, safe: bool
+) -> _Decomposed | None:
+    """Decompose the smaller cross product; None if its eigenvalues show that it lost too much."""
+    be, xp, promise = whole.be, whole.be.xp, whole.be.precision(whole.dtype)
+    tall, size = z.shape[-2] >= z.shape[-1], min(z.shape[-2:])
+    rank = min(whole.stack.size.rows - bool(whole.options.center), z.shape[-1])
+    matrix = be.cross(z if tall else z.mT)
+    squares, vectors = be.top_eigh(matrix, max(1, count) if partial and count < rank else size)
+    beyond: tuple[Any, Any] = (0.0, 0.0)
+    if squares.shape[-1] < size:
+        rest = matrix - (vectors.mT * squares[..., None, :]) @ vectors
+        parts = (xp.linalg.trace(rest), xp.sum(be.column_squares(rest), axis=(-2, -1)))
+        beyond = (be.cast(parts[0], be.wide), be.cast(parts[1], be.wide))
+    squares = be.cast(squares, be.wide)
+    if not safe:
+        squares = xp.where(be.arange(squares.shape[-1]) < rank, squares, 0.0)
+        last, largest = squares[..., max(0, min(count, rank) - 1)], squares[..., 0]
+        sure = 2 * promise.product_error * largest <= promise.square_slack(last, largest)
+        if count < rank:
+            leftover = xp.sum(squares[..., count:], axis=-1) + beyond[0]
+            total = leftover + xp.sum(squares[..., :count], axis=-1)
+            sure = sure & promise.trusts_leftover(leftover * safe_inverse(xp, total), promise.eps)
+        if not be.all(sure | (largest == 0)):
+            return None
+    values = _above_floor(whole, safe_root(xp, squares))
+    if tall:
+        return _Decomposed("covariance", values, vectors, beyond)
+    vectors = be.product(vectors * be.cast(safe_inverse(xp, values), z.dtype)[..., None], z)
+    return _Decomposed("gram", values, vectors, beyond)
+
+
+def _above_floor(whole: Whole, values: Array) -> Array:
+    floor = whole.be.precision(whole.dtype).floor
+    return whole.be.xp.where(values > floor * values[..., :1], values, 0.0)
+
+
+def _orthonormal(be: Backend, axes: Array) -> Array:
+    xp, q = be.xp, be.qr(axes.mT)[0].mT
     return xp.where(xp.sum(q * axes, axis=-1, keepdims=True) < 0, -q, q)

@@ -35,19 +35,19 @@ def _solve(z: Centred, wanted: Wanted, seed: int, axis: int) -> Spectrum:
     be, xp, promise = z.be, z.be.xp, z.source.promise
     matrix = z.cross(axis)
     diagonal = xp.linalg.diagonal(matrix)
-    trace, products = float(xp.sum(diagonal)), be.precision(z.dtype)
+    trace, products = be.total(diagonal), be.precision(z.dtype)
     narrow = z.source.dtype != be.wide and matrix.shape[0] > _SMALL
     for dtype in (z.source.dtype, be.wide) if narrow else (be.wide,):
         values, vectors, residual = _leading(be, matrix, dtype, wanted, promise.relative, seed)
         count, largest, eps = values.shape[0], float(values[0]), be.precision(dtype).eps
-        leftover = trace - float(xp.sum(values)) if count < z.max_rank else 0.0
+        leftover = trace - be.total(values) if count < z.max_rank else 0.0
         slack = promise.square_slack(values, largest)
         # An entry's rounding is relative to its own two columns, not to the whole matrix.
         product_error = products.product_error * ((vectors * vectors) @ be.cast(diagonal, dtype))
         sure = count >= z.max_rank or promise.trusts_leftover(leftover, max(eps, products.eps))
-        if sure and bool(xp.all(product_error + 2 * eps * largest <= slack)):
+        if sure and be.all(product_error + 2 * eps * largest <= slack):
             break
-        if z.dtype != be.wide and not (sure and bool(xp.all(product_error <= slack))):
+        if z.dtype != be.wide and not (sure and be.all(product_error <= slack)):
             raise Imprecise
     else:
         if z.source.has_rows:
@@ -61,16 +61,17 @@ def _leading(
 ) -> tuple[Array, Array, float | None]:
     """Return the wanted eigenpairs: by iteration if few are wanted of many, else directly."""
     size, matrix = matrix.shape[0], be.cast(matrix, dtype)
+
+    def apply(rows: Array) -> Array:
+        return be.product(matrix, rows.T).T  # This way round, the matrix is read in memory order.
+
     asked = wanted.most if wanted.fraction is None else size
     if size > 2 * _SMALL:
         operator, count = formed(size, dtype != be.xp.float32, be.costs), likely_count(wanted, size)
         direct = eigh_cost(size, asked, operator.double, be.costs)
         if KRYLOV_MARGIN * operator.krylov_cost(count, operator.best_block(count)) < direct:
-            lanczos = Lanczos(
-                be, lambda rows: be.product(rows, matrix), operator, dtype, seed, direct
-            )
             try:
-                found = lanczos.solve(wanted, tol)
+                found = Lanczos(be, apply, operator, dtype, seed, direct).solve(wanted, tol)
                 return be.cast(found.values, be.wide), found.vectors, found.residual
             except Stalled:
                 pass
@@ -81,13 +82,12 @@ def _leading(
 
 
 def _leftover_squares(be: Backend, matrix: Array, values: Array, vectors: Array) -> float:
-    flat, kept = be.xp.reshape(matrix, (-1,)), float(values @ values)
-    squares = float(flat @ flat) - kept
+    kept = float(values @ values)
+    squares = be.total(be.column_squares(matrix)) - kept
     if squares > 1e3 * be.precision(vectors.dtype).eps * kept:
         return squares
     vectors = be.cast(vectors, be.wide)
-    flat = be.xp.reshape(matrix - (vectors.T * values) @ vectors, (-1,))
-    return float(flat @ flat)
+    return be.total(be.column_squares(matrix - (vectors.T * values) @ vectors))
 
 
 def _refined(z: Centred, matrix: Array, wanted: Wanted, axis: int, whole: bool) -> Spectrum:

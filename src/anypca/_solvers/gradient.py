@@ -5,29 +5,63 @@ right first derivative, so it serves any autodiff, and its vectorising and compi
 """
 
 from anypca._backends import Array, Backend
-from anypca._precision import Precision
-from anypca._sources.whole import safe_inverse
+from anypca._solvers.solution import Solution, padded
+from anypca._sources.whole import Whole, safe_inverse
 
 
-def perturbations(
-    be: Backend, z: Array, values: Array, vectors: Array, count: int, promise: Precision
-) -> tuple[Array, Array]:
-    """Return the changes of the first `count` eigenvalues and eigenvectors of ``z.T @ z``.
+def attached(
+    found: Solution, whole: Whole, values: Array, vectors: Array, home: Backend, x: Array
+) -> Solution:
+    """Return the solution in the backend of `x`, with the derivatives with respect to `x`.
 
-    `values` are the singular values of z, null ones at 0, and `vectors` its right vectors as rows.
-    Only gaps from a kept value are divided by. Two values that agree within the promise count as
-    tied, and their vectors do not turn towards each other; null vectors do not turn at all.
+    `values` are all singular values of Z, null ones at 0, and `vectors` its right vectors as rows.
     """
-    xp = be.xp
-    vectors, kept = be.cast(vectors, z.dtype), values[..., :count, None]
-    axes, others = vectors[..., :count, :], values[..., None, :]
-    product = (axes @ z.mT) @ z
-    change = be.first_order_only(product - be.detach(product))
+    be, xp = whole.be, home.xp
+    change, mean, spread = whole.variations(home, x)
+    count, (rows, width) = min(found.deviations.shape[-1], values.shape[-1]), change.shape[-2:]
 
+    def here(constant: Array) -> Array:
+        return home.cast(home.adopt(constant, be), change.dtype)
+
+    z, others, kept = here(whole.z), here(vectors), values[..., :count]
+    axes = others[..., :count, :]
+    moved = home.first_order_only((axes @ change.mT) @ z + (axes @ z.mT) @ change)
+    along = moved @ others.mT
+    turn = (along * here(_inverse_gaps(whole, values, count))) @ others
+    if rows < width:  # The directions that `vectors` do not span have eigenvalue 0.
+        turn = turn + (moved - along @ others) * here(safe_inverse(be.xp, kept * kept)[..., None])
+    growth = xp.sum(moved * axes, axis=-1)
+    cells = (*change.shape[:-2], rows * width)
+    total = 2 * xp.vecdot(xp.reshape(z, cells), xp.reshape(change, cells))
+    leftover = home.first_order_only(total) - xp.sum(growth, axis=-1)
+
+    def from_square(root: Array, square: Array) -> Array:
+        gain = whole.gain[..., 0, :] if root.ndim == values.ndim else whole.gain[..., 0, 0]
+        return 0.5 * square * here(safe_inverse(be.xp, root / gain) * gain)
+
+    def with_nulls(part: Array, axis: int) -> Array:
+        return padded(home, part, found.deviations.shape[-1], axis)
+
+    changes = {
+        "components": with_nulls(turn, -2),
+        "deviations": from_square(found.deviations, with_nulls(growth, -1)),
+        "leftover": from_square(found.leftover, leftover),
+        "column_mean": mean[..., 0, :],
+        "column_std": home.first_order_only(spread[..., 0, :]) * here(found.column_std),
+    }
+    return found._replace(
+        leftover_dof=here(found.leftover_dof),
+        **{name: here(getattr(found, name)) + change for name, change in changes.items()},
+    )
+
+
+def _inverse_gaps(whole: Whole, values: Array, count: int) -> Array:
+    """Return 1 over the gap from each kept eigenvalue to every other; no other gap is divided by.
+
+    Two values that agree within the promise count as tied, and their vectors do not turn towards
+    each other. Null vectors do not turn at all.
+    """
+    xp, promise = whole.be.xp, whole.be.precision(whole.dtype)
+    kept, others = values[..., :count, None], values[..., None, :]
     apart = xp.abs(kept - others) > promise.slack(kept, values[..., :1, None])
-    gaps = xp.where(apart & (kept > 0), (kept - others) * (kept + others), 0.0)
-    along = change @ vectors.mT
-    turn = (along * be.cast(safe_inverse(xp, gaps), z.dtype)) @ vectors
-    if z.shape[-2] < z.shape[-1]:  # The directions that `vectors` do not span have eigenvalue 0.
-        turn = turn + (change - along @ vectors) * be.cast(safe_inverse(xp, kept * kept), z.dtype)
-    return xp.sum(change * axes, axis=-1), turn
+    return safe_inverse(xp, xp.where(apart & (kept > 0), (kept - others) * (kept + others), 0.0))

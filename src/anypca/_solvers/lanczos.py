@@ -41,7 +41,7 @@ class Lanczos(NamedTuple):
         """Iterate until each residual is under `tol` times its eigenvalue, or at rounding level."""
         xp, size = self.be.xp, self.operator.size
         block = min(self.operator.best_block(likely_count(wanted, size)), size)
-        tie = 10 * max(tol, self.be.precision(self.dtype).relative)
+        tie = 10 * max(tol * tol, self.be.precision(self.dtype).relative)
         while True:
             found = self._iterate(wanted, tol, block)
             values, count = found.values, found.values.shape[0]
@@ -93,7 +93,9 @@ class Lanczos(NamedTuple):
                     error = float(xp.max(residuals / (tol * xp.abs(values[:count]) + floor)))
                     if error <= 1 or used == size:
                         relative = float(xp.max(residuals / (xp.abs(values[:count]) + 1e3 * floor)))
-                        return Ritz(values[:count], be.product(mix[:count, :], span), relative, probe)
+                        return Ritz(
+                            values[:count], be.product(mix[:count, :], span), relative, probe
+                        )
                 schedule.record(error, used, count)
                 restart = restart and count <= keep
             if used + block > size:  # The last block is whatever is left of the space.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anypca._backends import Array
+from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._statistics import Count
 
@@ -64,3 +64,12 @@ def count_to_find(options: Options, count: Count, width: int) -> int:
 def is_above_floor(leftover: Any, largest: Any, floor: float, others: int) -> Any:
     """Tell whether the `others` discarded components are more than null on average."""
     return leftover > floor**2 * others * largest
+
+
+def padded(be: Backend, part: Array, count: int, axis: int) -> Array:
+    """Add null components, of which whole weights can ask for more than there are rows."""
+    if part.shape[axis] == count:
+        return part
+    shape = list(part.shape)
+    shape[axis] = count - shape[axis]
+    return be.xp.concat([part, be.full(tuple(shape), 0.0, part.dtype)], axis=axis)

@@ -59,7 +59,7 @@ def magnitudes(source: Source, gaps: bool) -> Array:
         sizes = mapped(be, cast(be, block.data, be.wide), xp.abs)
         ones = be.full((sizes.shape[0],), 1.0, be.wide)
         sums = ones @ sizes
-        if bool(xp.all(xp.isfinite(sums))):
+        if be.all(xp.isfinite(sums)):
             return (sums,)
         refuse_bad_cells(be, block.data, gaps, block.rows.start, source.names)
         return (ones @ filled(be, sizes, xp.zeros_like(sums)),)

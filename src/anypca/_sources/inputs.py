@@ -90,6 +90,11 @@ def _as_numpy(X: Any) -> Array:
     return array
 
 
+def is_plain_matrix(X: Any) -> bool:
+    """Tell whether `X` is a bare NumPy matrix, which needs no opening."""
+    return type(X) is np.ndarray and X.ndim == 2
+
+
 def positional(X: Any) -> Any:
     """Return `X` as something with a shape, and without column names."""
     return open_input(X).data if hasattr(X, "columns") or not hasattr(X, "shape") else X

@@ -38,7 +38,7 @@ def measure(source: Source, sample: Array | None, count: Count, request: Request
                 unit = power_of_two(be, sizes, limits.max_exponent)
                 origin = _guess_origin(source, sample, unit, request)
                 continue
-        if bool(xp.all(near)):
+        if be.all(near):
             break
         origin = xp.where(near, origin, be.cast(found.origin + found.offset, origin.dtype))
     return found

@@ -46,6 +46,9 @@ class Resident(Source):
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
     ) -> Any:
+        if len(runs) == 1 and not (blas or self.progress):
+            self.passes += 1
+            return visit(runs[0])
         unit = "rows" if walk.axis == ROWS else "columns"
         with self.one_pass(self.shape[walk.axis], unit):
             if self.advance:

@@ -1,16 +1,17 @@
 """The centred matrix held whole, for stacks, gradients and traced code.
 
-It is built from differentiable operations, and no step depends on a value.
+It is computed on constants. `Whole.variations` says how it follows a change of the data.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from anypca._backends import HOST, Array
+from anypca._backends import HOST, Array, Backend
 from anypca._options import Options
 from anypca._sources.faults import power_of_two, refuse_bad_cells, refuse_empty_columns
-from anypca._sources.inputs import Input, refuse_non_matrix
+from anypca._sources.inputs import refuse_non_matrix
 from anypca._sources.weights import checked_weights, count_of, refuse_too_few
+from anypca._statistics import Count
 
 
 def safe_root(xp: Any, square: Array) -> Array:
@@ -23,90 +24,183 @@ def safe_inverse(xp: Any, value: Array) -> Array:
     return xp.where(value != 0, 1 / xp.where(value != 0, value, 1.0), 0.0)
 
 
+class Stack(NamedTuple):
+    """Constant matrices of shape (..., n, d), where it is fastest to compute on them."""
+
+    be: Backend
+    data: Array
+    #: Each row's share of the weight, shape (n, 1).
+    shares: Array | None
+    size: Count
+    traced: bool
+    #: The place of the first matrix in a larger stack.
+    first: int = 0
+
+    @classmethod
+    def of(cls, home: Backend, x: Array, weights: Any) -> "Stack":
+        refuse_non_matrix(x.shape[-2:])
+        traced, be, x = home.is_traced(x), home, home.detach(x)
+        view = home.host_view(home.cast(x, home.working_dtype(x.dtype)))
+        if view is not None:
+            be, x = HOST, view
+        owner = HOST if traced else be  # Under a trace, weights are host constants.
+        weights = checked_weights(owner, weights, x.shape[-2])
+        size = count_of(owner, weights, x.shape[-2])
+        refuse_too_few(size)
+        shares = None if weights is None else be.adopt(weights / size.weight, owner)[:, None]
+        return cls(be, x, shares, size, traced)
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.data.shape)
+
+    def pieces(self) -> list["Stack"]:
+        """Split along the first axis, for the threads and to bound the memory of the copies."""
+        be, shape = self.be, self.data.shape
+        threads = be.workers() if self.cells * min(shape[-2:]) > 20 * be.costs.call else 1
+        rounds = math.ceil(16 * self.cells / be.block_budget)
+        if self.traced or len(shape) == 2 or threads * rounds < 2:
+            return [self]
+        step, inner = -(-shape[0] // (threads * rounds)), math.prod(shape[1:-2])
+        return [
+            self._replace(data=self.data[at : min(at + step, shape[0]), ...], first=at * inner)
+            for at in range(0, shape[0], step)
+        ]
+
+
 class Whole:
     """Z of shape (..., n, d), whose singular values times `gain` are standard deviations."""
 
-    def __init__(self, given: Input, weights: Any, options: Options) -> None:
-        x, be, xp = given.data, given.be, given.be.xp
-        refuse_non_matrix(x.shape[-2:])
-        if options.missing == "em":
-            raise ValueError(
-                "missing='em' works on one matrix, without gradients or tracing. Detach the input, "
-                "fit a stack one matrix at a time, or use missing='mean'."
-            )
-        self.be, self.dtype, self.traced = be, be.working_dtype(x.dtype), be.is_traced(x)
-        self.differentiable, self.center = be.tracks_gradient(x), options.center
-        owner = HOST if self.traced else be  # Under a trace, weights are host constants.
-        weights = checked_weights(owner, weights, x.shape[-2])
-        self.count = count_of(owner, weights, x.shape[-2])
-        refuse_too_few(self.count)
-        if weights is not None:
-            weights = be.adopt(weights / self.count.weight, owner)[:, None]
+    def __init__(self, stack: Stack, options: Options) -> None:
+        be, xp = stack.be, stack.be.xp
+        self.be, self.stack, self.options = be, stack, options
+        self.dtype = be.working_dtype(stack.data.dtype)
         # Traced code may be out of the reach of `guard`, but nothing lowers float64.
-        x = be.cast(x, be.wide if self.traced or not be.float32_is_exact else self.dtype)
-        seen = None if options.missing == "raise" else ~xp.isnan(x)
-        if not self.traced:
-            self._refuse_bad_cells(be.detach(x), seen)
-        if weights is not None:
-            seen = xp.broadcast_to(weights > 0, x.shape) if seen is None else seen & (weights > 0)
-        self._standardise(x, weights, seen, options)
+        x = be.cast(stack.data, be.wide if stack.traced or not be.float32_is_exact else self.dtype)
+        self.seen = None if options.missing == "raise" else ~xp.isnan(x)
+        if stack.shares is not None:
+            counted = xp.broadcast_to(stack.shares > 0, x.shape)
+            self.seen = counted if self.seen is None else self.seen & counted
+        self.present: Any = 1.0
+        if self.seen is None and not stack.traced and self._centred_quickly(x):
+            unit = xp.ones_like(self.std)
+        else:
+            if not stack.traced:
+                self._refuse_bad_cells(x)
+            unit = self._centre_carefully(x)
+        self._normalise(unit)
 
-    def _refuse_bad_cells(self, x: Array, seen: Array | None) -> None:
-        be, xp = self.be, self.be.xp
-        if seen is None and math.isfinite(float(xp.sum(x))):
-            return
-        stack = xp.reshape(x, (-1, *x.shape[-2:]))
-        bad = (
-            ~xp.isfinite(stack)
-            if seen is None
-            else xp.isinf(stack) | xp.all(xp.isnan(stack), axis=1)[:, None, :]
+    def _average(self, cells: Array) -> Array:
+        be, shares = self.be, self.stack.shares
+        if shares is None:
+            return be.xp.sum(cells, axis=-2, keepdims=True, dtype=be.wide) / cells.shape[-2]
+        return be.xp.sum(cells * shares, axis=-2, keepdims=True)
+
+    def _centred_quickly(self, x: Array) -> bool:
+        """Centre in few passes. Tell whether the sums show that no care was needed."""
+        be, xp, rows = self.be, self.be.xp, x.shape[-2]
+        if x.dtype != be.wide and rows > be.float32_run:
+            return False
+        ones = be.full((1, rows), 1 / rows, x.dtype)
+        # Starting from a row makes a constant column exactly 0.
+        anchor, sample = x[..., :1, :], x[..., :: max(1, rows // 16), :]
+        origin = anchor + xp.mean(sample - anchor, axis=-2, keepdims=True)
+        self.centred = x - origin
+        offset = ones @ self.centred
+        self.centred -= offset
+        squares, limits = be.column_squares(self.centred), be.precision(x.dtype)
+        self.mean = be.cast(origin, be.wide) + be.cast(offset, be.wide)
+        self.std = xp.sqrt(be.cast(squares, be.wide) / self.stack.size.dof)
+        # A column far under the largest matters only if it is scaled up.
+        level = squares if self.options.scale else xp.max(squares, axis=-1, keepdims=True)
+        near = rows * offset * offset <= 4 * squares + limits.smallest_square
+        safe = (squares <= limits.largest_square) & (level >= limits.smallest_square) & near
+        return be.all(safe)
+
+    def _centre_carefully(self, x: Array) -> Array:
+        """Centre at any magnitude, with no step that depends on a value. Return the units."""
+        be, xp, seen, size = self.be, self.be.xp, self.seen, self.stack.size
+
+        def observed(cells: Array, otherwise: float = 0.0) -> Array:
+            return cells if seen is None else xp.where(seen, cells, otherwise)
+
+        low = xp.min(observed(x, math.inf), axis=-2, keepdims=True)
+        high = xp.max(observed(x, -math.inf), axis=-2, keepdims=True)
+        unit = power_of_two(be, xp.maximum(-low, high), be.precision(x.dtype).max_exponent)
+        z = observed(x) / unit
+        if seen is not None:
+            self.present = self._average(be.cast(seen, x.dtype))
+        # Kept within the column's range, the origin of a constant column is exactly its value.
+        origin = be.cast(self._average(z) / self.present, x.dtype)
+        origin = xp.minimum(xp.maximum(origin, low / unit), high / unit)
+        z = observed(z - origin)
+        offset = self._average(z) / self.present
+        self.centred = z = observed(z - be.cast(offset, x.dtype))
+        self.mean = origin + offset
+        self.std = xp.sqrt(self._average(z * z) * (size.weight / size.dof))
+        return be.cast(unit, be.wide)
+
+    def _normalise(self, unit: Array) -> None:
+        be, xp, options, (_, _, shares, size, *_) = self.be, self.be.xp, self.options, self.stack
+        z, sizes, factor = self.centred, self.std, unit
+        if not options.center:
+            z, sizes = z + be.cast(self.mean, z.dtype), sizes + xp.abs(self.mean)
+        if options.scale:
+            factor = xp.where(self.std > 0, safe_inverse(xp, self.std), unit)
+        gain = xp.max(sizes * factor, axis=-1, keepdims=True)
+        self.gain, self.unit = xp.where(gain > 0, gain, 1.0), unit
+        self.factor = (
+            factor / self.gain * math.sqrt((1 if shares is None else size.weight) / size.dof)
         )
+        self.z = z * _finite(be, self.factor, z.dtype)
+        if shares is not None:
+            self.z *= be.cast(xp.sqrt(shares), z.dtype)
+
+    def variations(self, home: Backend, x: Array) -> tuple[Array, Array, Array]:
+        """Return the first-order changes of Z, of the mean and of the log of the deviations.
+
+        Each is 0 in value. That of Z omits a shift of the mean, which ``Z.T @ Z`` cannot see.
+        """
+        be, xp, size = self.be, home.xp, self.stack.size
+        dtype = home.xp.float32 if self.z.dtype == be.xp.float32 else home.wide
+
+        def here(constant: Array) -> Array:
+            return _finite(home, home.adopt(constant, be), dtype)
+
+        x, rows = home.cast(x, dtype), x.shape[-2]
+        change, weighted = x - home.detach(x), self.stack.shares is not None
+        shares = here(self.stack.shares) if weighted else home.full((rows, 1), 1 / rows, dtype)
+        if self.seen is None:
+            mean = shares.mT @ change
+        else:
+            seen = home.adopt(self.seen, be)
+            mean = shares.mT @ xp.where(seen, change, 0.0) / here(self.present)
+            change = xp.where(seen, change, mean)
+        per_variance = safe_inverse(be.xp, self.std) ** 2 * (size.weight / size.dof)
+        spread = shares.mT @ (home.adopt(self.centred, be) * change) / here(self.unit)
+        spread = spread * here(per_variance)
+        z = change * here(self.factor / self.unit)
+        z = z * xp.sqrt(shares) if weighted else z
+        return (z - home.adopt(self.z, be) * spread if self.options.scale else z), mean, spread
+
+    def _refuse_bad_cells(self, x: Array) -> None:
+        be, xp, gaps = self.be, self.be.xp, self.options.missing != "raise"
+        stack = xp.reshape(x, (-1, *x.shape[-2:]))
+        bad = xp.any(xp.isinf(stack) if gaps else ~xp.isfinite(stack), axis=1)
+        if self.seen is not None:
+            bad = bad | xp.reshape(~xp.any(self.seen, axis=-2), bad.shape)
         if not bool(xp.any(bad)):
             return
-        index = int(xp.nonzero(xp.any(bad, axis=(1, 2)))[0][0])
+        index = int(xp.nonzero(xp.any(bad, axis=1))[0][0])
         try:
-            refuse_bad_cells(be, stack[index, ...], gaps=seen is not None)
-            refuse_empty_columns(be, xp.any(bad[index, ...], axis=0), None)
+            refuse_bad_cells(be, stack[index, ...], gaps)
+            refuse_empty_columns(be, bad[index, ...], None)
         except ValueError as error:
-            place = f"In matrix {index} of the stack: " if x.ndim > 2 else ""
+            place = f"In matrix {self.stack.first + index} of the stack: " if x.ndim > 2 else ""
             raise ValueError(f"{place}{error}") from None
 
-    def _standardise(self, x: Array, weights: Array, seen: Array, options: Options) -> None:
-        be, xp, fixed = self.be, self.be.xp, self.be.detach(x)
-        rows = {"axis": -2, "keepdims": True}
 
-        def average(cells: Array) -> Array:
-            if weights is None:
-                return xp.sum(cells, dtype=be.wide, **rows) / cells.shape[-2]
-            return xp.sum(cells * weights, **rows)
-
-        low = xp.min(fixed if seen is None else xp.where(seen, fixed, xp.inf), **rows)
-        high = xp.max(fixed if seen is None else xp.where(seen, fixed, -xp.inf), **rows)
-        unit = power_of_two(be, xp.maximum(-low, high), be.precision(x.dtype).max_exponent)
-        z = (x if seen is None else xp.where(seen, x, low)) / unit
-        # Kept within the column's range, the origin of a constant column is exactly its value.
-        present = 1.0 if seen is None else average(be.cast(seen, x.dtype))
-        observed = be.detach(z) if seen is None else xp.where(seen, be.detach(z), 0.0)
-        origin = be.cast(average(observed) / present, x.dtype)
-        origin = xp.minimum(xp.maximum(origin, low / unit), high / unit)
-        z = z - origin if seen is None else xp.where(seen, z - origin, 0.0)
-        offset = average(z) / present
-        z = z - be.cast(offset, x.dtype)
-        z = z if seen is None else xp.where(seen, z, 0.0)
-        correction = self.count.weight / self.count.dof
-        mean, std = origin + offset, safe_root(xp, average(z * z) * correction)
-
-        sizes, factor = be.detach(std), be.cast(unit, be.wide)
-        self.mean, self.std = (mean * factor)[..., 0, :], (std * factor)[..., 0, :]
-        if not options.center:
-            z, sizes = z + be.cast(mean, x.dtype), sizes + xp.abs(be.detach(mean))
-        if options.scale:
-            factor = xp.where(std > 0, safe_inverse(xp, std), factor)
-        gain = xp.max(be.detach(sizes * factor), axis=-1, keepdims=True)
-        gain = xp.where(gain > 0, gain, 1.0)
-        # A constant column's factor could overflow, and has only zeros to multiply.
-        largest = be.precision(x.dtype).largest_square
-        factor = factor / gain * math.sqrt(correction / (x.shape[-2] if weights is None else 1))
-        z = z * be.cast(xp.where(factor < largest, factor, largest), x.dtype)
-        self.z = z if weights is None else z * be.cast(xp.sqrt(weights), x.dtype)
-        self.gain = gain[..., 0, :]
+def _finite(be: Backend, factor: Array, dtype: Any) -> Array:
+    """Cap a factor that is out of range, which it can be where it has only zeros to multiply."""
+    largest = float(be.xp.finfo(dtype).max)
+    return be.cast(be.xp.where(factor < largest, factor, largest), dtype)
