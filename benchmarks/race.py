@@ -10,7 +10,7 @@ from pathlib import Path
 
 import peers  # isort: skip  (It sets a variable that SciPy reads when first imported.)
 import numpy as np
-from timing import DEVICES, HOST, best, ceilings, once, readable
+from timing import DEVICES, HOST, best, ceilings, once, readable, show, show_header
 from workloads import SYNTHETIC, WORKLOADS, dense, true_variances
 
 import anypca
@@ -22,7 +22,7 @@ EXTRAS = ("transform", "backward", "estimator")
 
 
 def error_of(variances, truth, device):
-    found = device.get(variances).astype(float).reshape(-1, len(truth))[0]
+    found = device.get(variances).astype(float)
     return float(np.max(np.abs(found / truth - 1)))
 
 
@@ -75,15 +75,12 @@ def race(name, X, truth, library, device, peak):
     }
 
 
-HEADER = "workload,library,anypca,error,peak MB,of ceiling,rival,its time,ratio,target,scikit-learn default (error)"
+HEADER = ("workload", "library", "anypca", "error", "peak MB", "of ceiling", "rival", "its time")
+HEADER += ("ratio", "target", "scikit-learn default (error)")
 
 
 def ratio(row):
     return row["peers"][row["rival"]][0] / row["seconds"]
-
-
-def show(*cells):
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def show_row(row, default):
@@ -181,8 +178,7 @@ def main():
     factor, peak = arguments.rows or (10 if gpu else 1), ceilings(gpu or HOST)
     print(*(device.describe() for device in devices.values()), sep="\n")
     print(f"Ceilings: {peak[0] / 1e9:.0f} GFLOP/s in float32, {peak[1] / 1e9:.0f} GB/s\n")
-    show(*HEADER.split(","))
-    show(*["---"] * len(HEADER.split(",")))
+    show_header(*HEADER)
     rows = []
     for name in [name for name in names if name in WORKLOADS]:
         load, default = WORKLOADS[name], None

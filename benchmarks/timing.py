@@ -140,3 +140,13 @@ def ceilings(device):
 
 def readable(seconds):
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
+
+
+def show(*cells):
+    """Print a row of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def show_header(*titles):
+    show(*titles)
+    show(*["---"] * len(titles))

@@ -12,13 +12,13 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 
-def dense(n, d, dtype="float32", decay=0.5, seed=0):
-    """Up to 300 directions of standard deviation j**-decay, noise of 0.05 and means in [0, 2]."""
+def dense(n, d, dtype="float32", decay=0.5, noise=0.05, seed=0):
+    """Up to 300 directions of standard deviation j**-decay, white noise and means in [0, 2]."""
     rng, rank = np.random.default_rng(seed), min(300, n, d)
     axes = np.linalg.qr(rng.standard_normal((d, rank)))[0].T
     axes = (axes * np.arange(1, rank + 1)[:, None] ** -decay).astype(np.float32)
     X = rng.standard_normal((n, d), np.float32)
-    X *= 0.05
+    X *= noise
     X += rng.standard_normal((n, rank), np.float32) @ axes
     X += rng.uniform(0, 2, d).astype(np.float32)
     return X.astype(dtype, copy=False)
@@ -84,11 +84,12 @@ if "ANYPCA_DATA" in os.environ:
 
 
 def true_variances(X, count, device=None):
-    """Return the leading variances in float64, of the first matrix if `X` is a stack.
+    """Return the leading variances in float64, of each matrix if `X` is a stack.
 
     A `device` with float64 products does the work for data too large for the host's.
     """
-    X = X[0] if X.ndim == 3 else X
+    if X.ndim == 3:
+        return np.array([true_variances(each, count, device) for each in X])
     n, d = X.shape
     if scipy.sparse.issparse(X):
         X = X.astype(np.float64)

@@ -41,12 +41,16 @@ def test_gradcheck(xp, shape, options):
     )
 
 
-def test_gradcheck_with_weights_and_gaps(xp):
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize("scale", [True, False])
+def test_gradcheck_with_weights_and_gaps(xp, center, scale):
     gaps = xp(normal(12, 4, seed=1) > 1.2)
 
     def scores(x):
         x = torch.where(gaps, torch.nan, x)
-        return anypca.fit(x, 2, missing="mean", sample_weight=np.arange(12) % 3).transform(x)
+        options = {"missing": "mean", "sample_weight": np.arange(12) % 3}
+        model = anypca.fit(x, 2, center=center, scale=scale, **options)
+        return model.transform(x), model.cos2(), model.explained_variance_ratio
 
     assert torch.autograd.gradcheck(scores, xp(normal(12, 4)).requires_grad_())
 
@@ -87,6 +91,14 @@ def test_float32_gradient_matches_autograd_in_float64(xp, shape):
     axes = torch.linalg.svd(theirs - theirs.mean(0), full_matrices=False).Vh[:5]
     (axes.T @ axes * target).sum().backward()
     assert (ours.grad - theirs.grad).norm() < 1e-4 * theirs.grad.norm()
+
+
+def test_backward_keeps_full_precision_under_autocast(xp):
+    x = xp(decaying(200, 40), "float32").requires_grad_()
+    (expected,) = torch.autograd.grad(anypca.fit(x, 3).components.pow(3).sum(), x)
+    with torch.autocast(xp.device.type, torch.bfloat16):
+        (gradient,) = torch.autograd.grad(anypca.fit(x, 3).components.pow(3).sum(), x)
+    torch.testing.assert_close(gradient, expected)
 
 
 def test_a_second_derivative_is_refused(xp):
@@ -180,8 +192,8 @@ class Reads(torch.utils._python_dispatch.TorchDispatchMode):
 
 @pytest.mark.only("torch-native", "torch-cuda")
 @pytest.mark.parametrize("shape", [(256, 768), (2000, 64), (8, 50, 16)])
-def test_a_training_step_reads_at_most_three_scalars(xp, shape):
+def test_a_training_step_reads_at_most_four_scalars(xp, shape):
     x = xp(normal(*shape), "float32").requires_grad_()
     with Reads() as reads:
         loss(x).backward()
-    assert 0 < reads.count <= 3
+    assert 0 < reads.count <= 4

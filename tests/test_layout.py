@@ -16,28 +16,9 @@ from anypca._backends.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    "_precision",
-    "_options",
-    "_backends",
-    "_statistics",
-    "_sources",
-    "_moments",
-    "_solvers",
-    "_rank",
-    "_arrays",
-    "_projection",
-    "_rows",
-    "_density",
-    "_analysis",
-    "_summary",
-    "_storage",
-    "_model",
-    "_fit",
-    "_running",
-    "_estimator",
-    "nn",
-    "plot",
-    "__init__",
+    *("_precision", "_options", "_backends", "_statistics", "_sources", "_moments", "_solvers"),
+    *("_rank", "_arrays", "_projection", "_rows", "_density", "_analysis", "_summary", "_storage"),
+    *("_model", "_fit", "_running", "_estimator", "nn", "plot", "__init__"),
 ]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 

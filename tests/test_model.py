@@ -12,7 +12,8 @@ from reference import assert_promise, assert_same, decaying, normal, standardise
 
 import anypca
 
-ARRAYS = "components singular_values explained_variance explained_variance_ratio noise_variance mean scale"
+ARRAYS = "components singular_values explained_variance explained_variance_ratio noise_variance"
+ARRAYS += " mean scale"
 
 
 def test_results_stay_in_their_library_device_and_dtype(xp, dtype):

@@ -1,4 +1,4 @@
-"""Inputs on which other PCA libraries are wrong by default. Gradient cases are in test_gradients."""
+"""Inputs on which other PCA libraries are wrong, with the right answers."""
 
 import numpy as np
 import pytest

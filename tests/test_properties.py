@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import assert_promise, planted
 
 import anypca
+from anypca._solvers.solution import ARRAYS
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -68,15 +69,21 @@ def test_every_source_and_solver_keeps_the_promise(xp, for_all):
         options = {"center": pick(draw, True, True, False), "scale": pick(draw, False, True)}
         count = draw(st.integers(1, min(X.shape)))
         sources = ["memory", "weights", "batches", "stack"] + ["sparse"] * bool(xp.convert_sparse)
+        sources += ["gradient"] * xp.name.startswith("torch") + ["dask"] * (xp.name == "numpy")
         source, given = pick(draw, *sources), xp(X)
         solver = pick(draw, "auto", "covariance", "krylov", "svd", *["gram"] * (len(X) < 400))
         if source == "batches":
             cuts = sorted(draw(st.lists(st.integers(0, len(X)), max_size=5)))
             model = anypca.fit_batches(map(xp, np.split(X, cuts)), count, **options)
         elif source == "stack":
-            stack = anypca.fit(given[None, ...], count, **options)
-            arrays = anypca._arrays.ARRAYS
-            model = stack._with(**{name: getattr(stack, name)[0, ...] for name in arrays})
+            stack = anypca.fit(xp([X] * pick(draw, 1, 12)), count, **options)
+            model = stack._with(**{name: getattr(stack, name)[0, ...] for name in ARRAYS})
+        elif source == "gradient":
+            model = anypca.fit(given.requires_grad_(), count, **options)
+        elif source == "dask":
+            chunks = [-(-size // draw(st.integers(1, 3))) for size in X.shape]
+            array = pytest.importorskip("dask.array").from_array(X, chunks)
+            model = anypca.fit(array, count, **options)
         else:
             weights = 1 + np.arange(len(X)) % 3 if source == "weights" else None
             data = xp.convert_sparse(scipy.sparse.csr_array(X)) if source == "sparse" else given

@@ -6,11 +6,13 @@ from numpy.testing import assert_allclose
 from reference import assert_promise, decaying, normal, planted, tolerance
 
 import anypca
-from anypca._arrays import ARRAYS
+from anypca._solvers.solution import ARRAYS
 
 
 def one_of(model, index):
-    return model._with(**{name: getattr(model, name)[index, ...] for name in ARRAYS})
+    return model._with(
+        **{name: getattr(model, name)[*np.atleast_1d(index).tolist(), ...] for name in ARRAYS}
+    )
 
 
 @pytest.mark.parametrize(("n", "d"), [(60, 9), (9, 60), (200, 64)])
@@ -37,6 +39,27 @@ def test_equals_separate_fits(xp):
         single.truncate(1).covariance(),
         atol=tolerance(xp),
     )
+
+
+@pytest.mark.parametrize("shape", [(70, 196, 64), (5, 14, 64, 196)])
+def test_a_large_stack_is_fitted_in_pieces(xp, dtype, shape):
+    n, d = shape[-2:]
+    kinds = [decaying(n, d), normal(n, d), planted(n, d, [3, 1, 1, 1]), decaying(n, d) + 1e4]
+    stack = (
+        np.resize(np.array(kinds, dtype), shape)
+        * np.resize(1 + np.arange(70), shape[:-2])[..., None, None]
+    )
+    stack = stack.astype(dtype)
+    model = anypca.fit(xp(stack), 3)
+    for index in list(np.ndindex(shape[:-2]))[::3]:
+        assert_promise(one_of(model, index), xp.numpy(xp(stack[index])), xp)
+    stack.reshape(-1, n, d)[68, 2, 1] = np.inf
+    with pytest.raises(ValueError, match=r"matrix 68.*inf.*row 2, column 1"):
+        anypca.fit(xp(stack), 3)
+
+
+def test_an_empty_stack(xp):
+    assert anypca.fit(xp(np.zeros((0, 5, 4))), 2).components.shape == (0, 2, 4)
 
 
 def test_zca_is_white_and_nearest_to_the_data(xp):

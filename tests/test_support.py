@@ -1,4 +1,4 @@
-"""Each kind of input with each feature, and each feature with each other: right, or refused by name.
+"""Each input with each feature, and each feature with each other: right, or refused by name.
 
 `python tests/test_support.py` prints the table of docs/support.md.
 """

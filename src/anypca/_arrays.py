@@ -10,7 +10,6 @@ from anypca._options import Whiten
 from anypca._solvers.solution import Report
 from anypca._sources.whole import safe_inverse
 
-ARRAYS = ("components", "deviations", "leftover", "leftover_dof", "column_mean", "column_std")
 FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
     *("feature_names", "table_library", "report"),

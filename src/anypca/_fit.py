@@ -7,13 +7,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from anypca import _rank, _solvers
-from anypca._arrays import ARRAYS
 from anypca._backends import Backend, DType, backend_at
 from anypca._model import PCAModel, assemble
 from anypca._moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
 from anypca._options import NComponents, Options, Whiten
 from anypca._solvers import batched
-from anypca._solvers.solution import Solution
+from anypca._solvers.solution import ARRAYS, Solution
 from anypca._sources import as_source
 from anypca._sources.base import Source
 from anypca._sources.batches import BatchSource, open_batch, weighted_batches

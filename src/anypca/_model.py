@@ -7,11 +7,12 @@ from typing import Any
 
 from anypca import _analysis, _density, _storage
 from anypca._analysis import Outliers
-from anypca._arrays import ARRAYS, FACTS, ModelArrays
+from anypca._arrays import FACTS, ModelArrays
 from anypca._backends import Array, Backend, backend_at, backend_of
 from anypca._options import Options
 from anypca._projection import Projection
 from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
+from anypca._solvers.solution import ARRAYS
 from anypca._solvers.spectrum import Wanted
 from anypca._sources.inputs import is_plain_matrix
 from anypca._sources.whole import safe_inverse, safe_root

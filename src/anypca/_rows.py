@@ -5,9 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from anypca._arrays import ARRAYS, ModelArrays
+from anypca._arrays import ModelArrays
 from anypca._backends import HOST, Array, backend_of
 from anypca._projection import Projection
+from anypca._solvers.solution import ARRAYS
 from anypca._sources import as_source
 from anypca._sources.base import Block
 from anypca._sources.batches import refuse_other_width

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from anypca._arrays import ARRAYS, FACTS, ModelArrays
+from anypca._arrays import FACTS, ModelArrays
 from anypca._backends import Array, backend_of
 from anypca._options import Options, is_whole
-from anypca._solvers.solution import Report
+from anypca._solvers.solution import ARRAYS, Report
 
 FORMAT, VERSION = "anypca-model", 1
 

@@ -8,14 +8,13 @@ import torch
 import torch.distributed as dist
 
 from anypca import _running
-from anypca._arrays import ARRAYS
 from anypca._backends import backend_at, backend_of
 from anypca._backends.torch import tensor_device
 from anypca._model import PCAModel, assemble
 from anypca._moments import refuse_too_wide
 from anypca._options import Options, Whiten, check_whole
 from anypca._projection import Projection
-from anypca._solvers.solution import Report
+from anypca._solvers.solution import ARRAYS, Report
 from anypca._sources.batches import refuse_other_width
 from anypca._statistics import Count, Statistics
 

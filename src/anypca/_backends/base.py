@@ -12,6 +12,7 @@ from anypca._precision import DOUBLE, SINGLE, Precision
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any
+Pullback: TypeAlias = Callable[[Sequence[Array], Sequence[Array]], Array]
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -196,9 +197,14 @@ class Backend:
     def detach(self, x: Array) -> Array:
         return x
 
-    def first_order_only(self, x: Array) -> Array:
-        """Return `x`, such that a second derivative through it raises."""
-        return x
+    def with_gradient(
+        self, arrays: Sequence[Array], x: Array, pullback: Pullback, constants: Sequence[Array]
+    ) -> Sequence[Array]:
+        """Return `arrays` as functions of `x`, which has ``pullback(constants, their gradients)``.
+
+        A second derivative through them raises.
+        """
+        return arrays
 
     def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
         """Let a dataclass pass through the library's function transforms."""

@@ -1,5 +1,6 @@
 """JAX: full matmul precision, tracing and pytrees."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -9,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from anypca._backends.base import Array, Backend, DType
+from anypca._backends.base import Array, Backend, DType, Pullback
 
 _registered: set[type] = set()
 _registering = threading.Lock()
 
-_identity = jax.custom_jvp(lambda x: x)
-_one = jax.custom_jvp(lambda x: jnp.ones_like(x))
+_one = jax.custom_jvp(lambda x: jnp.ones((), x.dtype))
+_with_gradient = jax.custom_jvp(lambda pullback, arrays, x, constants: arrays, nondiff_argnums=(0,))
 
 
 def _refuse(primals: Any, tangents: Any) -> None:
@@ -24,8 +25,16 @@ def _refuse(primals: Any, tangents: Any) -> None:
     )
 
 
-_identity.defjvp(lambda primals, tangents: (_identity(*primals), tangents[0] * _one(*primals)))
+def _pushforward(pullback: Pullback, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # Stated as the transpose of the pullback, the rule serves forward and reverse mode alike.
+    arrays, x, constants = primals
+    with jax.default_matmul_precision("highest"):
+        forward = jax.linear_transpose(functools.partial(pullback, constants), arrays)
+        return _with_gradient(pullback, *primals), forward(tangents[1] * _one(x))[0]
+
+
 _one.defjvp(_refuse)
+_with_gradient.defjvp(_pushforward)
 
 
 class JaxBackend(Backend):
@@ -65,8 +74,10 @@ class JaxBackend(Backend):
     def detach(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
-    def first_order_only(self, x: Array) -> Array:
-        return _identity(x)
+    def with_gradient(
+        self, arrays: Sequence[Array], x: Array, pullback: Pullback, constants: Sequence[Array]
+    ) -> Sequence[Array]:
+        return list(_with_gradient(pullback, list(arrays), x, constants))
 
     def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
         with _registering:

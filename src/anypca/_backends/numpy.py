@@ -60,8 +60,9 @@ class InPlaceCrossSum(CrossSum):
 
 
 def _split(rows: Array, parts: int) -> list[Array]:
-    step = -(-rows.shape[0] // parts)
-    return [rows[start : start + step] for start in range(0, rows.shape[0], step)]
+    length = max(1, rows.shape[0])
+    step = -(-length // parts)
+    return [rows[start : start + step] for start in range(0, length, step)]
 
 
 @contextmanager

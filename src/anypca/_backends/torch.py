@@ -13,7 +13,7 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils import _pytree
 
-from anypca._backends.base import Array, Backend, DType
+from anypca._backends.base import Array, Backend, DType, Pullback
 
 #: cuSOLVER's batched drivers fail on stacks of about twice this.
 _MAX_STACK = 16_384
@@ -67,30 +67,54 @@ class _FullPrecision:
 _FULL_PRECISION = _FullPrecision()
 
 
-class _FirstOrder(torch.autograd.Function):
-    """The identity, whose gradient (`order` 1) cannot be differentiated again."""
+class _NoSecondDerivative(torch.autograd.Function):
+    """Zero, as a function of `x` that refuses to be differentiated."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: torch.Tensor, order: int) -> torch.Tensor:
-        return torch.zeros_like(x) if order else x.clone()
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        return x.new_zeros(())
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-        ctx.save_for_backward(inputs[0])
-        ctx.order = inputs[1]
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor, None]:
-        if ctx.order:
-            raise NotImplementedError(
-                "anypca.fit has first derivatives only. Detach its input to hold the model fixed."
-            )
-        return grads[0] + _first_order(ctx.saved_tensors[0], 1), None
+    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
+        raise NotImplementedError(
+            "anypca.fit has first derivatives only. Detach its input to hold the model fixed."
+        )
 
 
-_first_order: Any = _FirstOrder.apply
+class _WithGradient(torch.autograd.Function):
+    """Copies of the first `count` tensors, as functions of `x`. The others are constants."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Array, pullback: Pullback, count: int, *tensors: Array) -> tuple[Array, ...]:
+        return tuple(tensor.clone() for tensor in tensors[:count])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, ctx.pullback, count, *tensors = inputs
+        ctx.save_for_backward(x, *tensors[count:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
+        x, *constants = ctx.saved_tensors
+        with TorchBackend(x.device).guard():
+            gradient = ctx.pullback(constants, gradients)
+        # Compiled graphs refuse a second derivative themselves.
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            gradient = gradient + _no_second_derivative(x)
+        return gradient, *[None] * (2 + len(gradients) + len(constants))
+
+
+_no_second_derivative: Any = _NoSecondDerivative.apply
+_with_gradient: Any = _WithGradient.apply
 
 
 class _Bfloat16View:
@@ -164,9 +188,10 @@ class TorchBackend(Backend):
     def detach(self, x: Array) -> Array:
         return x.detach()
 
-    def first_order_only(self, x: Array) -> Array:
-        # Compiled graphs refuse a second derivative themselves.
-        return x if torch.compiler.is_compiling() else _first_order(x, 0)
+    def with_gradient(
+        self, arrays: Sequence[Array], x: Array, pullback: Pullback, constants: Sequence[Array]
+    ) -> Sequence[Array]:
+        return list(_with_gradient(x, pullback, len(arrays), *arrays, *constants))
 
     def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
         if torch.compiler.is_compiling() or cls in _pytree.SUPPORTED_NODES:

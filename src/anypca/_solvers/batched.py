@@ -6,7 +6,7 @@ from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._solvers.gradient import attached
 from anypca._solvers.orthogonal import null_directions
-from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor, padded
+from anypca._solvers.solution import ARRAYS, Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Wanted
 from anypca._sources.whole import Stack, Whole, safe_inverse, safe_root
 
@@ -48,8 +48,10 @@ def solve(home: Backend, x: Array, weights: Any, options: Options) -> tuple[Solu
             found = _decompose(whole, asked, complete=True)
             return attached(_solution(whole, found, asked), whole, *found[1:3], home, x), home
         parts = be.map(solve_piece, stack.pieces())
-        arrays = (be.xp.concat(each) for each in zip(*(part[:6] for part in parts), strict=True))
-        return (parts[0] if len(parts) == 1 else Solution(*arrays, *parts[0][6:])), be
+        if len(parts) == 1:
+            return parts[0], be
+        joined = {name: be.xp.concat([getattr(part, name) for part in parts]) for name in ARRAYS}
+        return parts[0]._replace(**joined), be
 
 
 def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
@@ -64,8 +66,8 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
     leftover_squares = xp.sum(others * others, axis=-1) + found.beyond[1]
     dof = xp.where(leftover > 0, leftover * leftover * safe_inverse(xp, leftover_squares), 1.0)
     real = is_above_floor(leftover, squares[..., 0], promise.floor, min(rows, width) - count)
-    kept = padded(be, found.values[..., :count], asked, -1)
-    axes = padded(be, found.vectors[..., :count, :], asked, -2)
+    kept = _padded(be, found.values[..., :count], asked, -1)
+    axes = _padded(be, found.vectors[..., :count, :], asked, -2)
     if whole.stack.traced or not be.all(kept > 0):
         nulls = null_directions(be, 0, asked, width, axes.dtype)
         axes = _orthonormal(be, xp.where(kept[..., None] > 0, axes, nulls))
@@ -140,3 +142,12 @@ def _above_floor(whole: Whole, values: Array) -> Array:
 def _orthonormal(be: Backend, axes: Array) -> Array:
     xp, q = be.xp, be.qr(axes.mT)[0].mT
     return xp.where(xp.sum(q * axes, axis=-1, keepdims=True) < 0, -q, q)
+
+
+def _padded(be: Backend, part: Array, count: int, axis: int) -> Array:
+    """Add null components, of which whole weights can ask for more than there are rows."""
+    if part.shape[axis] == count:
+        return part
+    shape = list(part.shape)
+    shape[axis] = count - shape[axis]
+    return be.xp.concat([part, be.full(tuple(shape), 0.0, part.dtype)], axis=axis)

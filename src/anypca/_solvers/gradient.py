@@ -1,12 +1,41 @@
 """The one derivative rule: first-order perturbation of the leading eigenpairs.
 
-The decomposition is made on constants. What is added to it here is exactly 0 in value but has the
-right first derivative, so it serves any autodiff, and its vectorising and compiling too.
+The decomposition is made on constants. `_pullback` turns gradients of the model's arrays into the
+gradient of the data, in array API calls, so it serves any autodiff and can be vectorised.
 """
 
-from anypca._backends import Array, Backend
-from anypca._solvers.solution import Solution, padded
-from anypca._sources.whole import Whole, safe_inverse
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from anypca._backends import Array, Backend, backend_of
+from anypca._solvers.solution import Solution
+from anypca._sources.whole import Whole, capped, safe_inverse
+
+_VARYING = ("components", "deviations", "leftover", "column_mean", "column_std")
+
+
+class _Saved(NamedTuple):
+    """The constants of the rule, with Z as in `Whole` and C = ``Z.T @ Z``."""
+
+    z: Array
+    #: All right singular vectors as rows, and 1 over the gaps between kept and all eigenvalues.
+    vectors: Array
+    inverse_gaps: Array
+    inverse_values: Array
+    #: How `deviations` and `leftover` follow the eigenvalues of C.
+    per_value: Array
+    per_leftover: Array
+    #: How a cell of Z follows its cell of the data, but for the root of its row's share.
+    per_cell: Array
+    shares: Array
+    #: The centred data, and what turns a cell of it into its effect on the log of `column_std`.
+    centred: Array
+    per_centred: Array
+    std: Array
+    #: 1 for each column that Z was divided by, if any; which cells count, and their share.
+    scaled: Array | None
+    seen: Array | None
+    present: Array | None
 
 
 def attached(
@@ -16,52 +45,84 @@ def attached(
 
     `values` are all singular values of Z, null ones at 0, and `vectors` its right vectors as rows.
     """
-    be, xp = whole.be, home.xp
-    change, mean, spread = whole.variations(home, x)
-    count, (rows, width) = min(found.deviations.shape[-1], values.shape[-1]), change.shape[-2:]
+    be, xp, stack, dtype = whole.be, whole.be.xp, whole.stack, whole.z.dtype
+    kept = values[..., : min(found.deviations.shape[-1], values.shape[-1])]
+    rows, gain = x.shape[-2], whole.gain[..., 0, :]
+    shares = be.full((1, 1), 1 / rows, dtype) if stack.shares is None else stack.shares
+    per_variance = safe_inverse(xp, whole.std) ** 2 * (stack.size.weight / stack.size.dof)
 
-    def here(constant: Array) -> Array:
-        return home.cast(home.adopt(constant, be), change.dtype)
+    def narrow(constant: Array) -> Array:
+        return capped(be, constant, dtype)
 
-    z, others, kept = here(whole.z), here(vectors), values[..., :count]
-    axes = others[..., :count, :]
-    moved = home.first_order_only((axes @ change.mT) @ z + (axes @ z.mT) @ change)
-    along = moved @ others.mT
-    turn = (along * here(_inverse_gaps(whole, values, count))) @ others
-    if rows < width:  # The directions that `vectors` do not span have eigenvalue 0.
-        turn = turn + (moved - along @ others) * here(safe_inverse(be.xp, kept * kept)[..., None])
-    growth = xp.sum(moved * axes, axis=-1)
-    cells = (*change.shape[:-2], rows * width)
-    total = 2 * xp.vecdot(xp.reshape(z, cells), xp.reshape(change, cells))
-    leftover = home.first_order_only(total) - xp.sum(growth, axis=-1)
-
-    def from_square(root: Array, square: Array) -> Array:
-        gain = whole.gain[..., 0, :] if root.ndim == values.ndim else whole.gain[..., 0, 0]
-        return 0.5 * square * here(safe_inverse(be.xp, root / gain) * gain)
-
-    def with_nulls(part: Array, axis: int) -> Array:
-        return padded(home, part, found.deviations.shape[-1], axis)
-
-    changes = {
-        "components": with_nulls(turn, -2),
-        "deviations": from_square(found.deviations, with_nulls(growth, -1)),
-        "leftover": from_square(found.leftover, leftover),
-        "column_mean": mean[..., 0, :],
-        "column_std": home.first_order_only(spread[..., 0, :]) * here(found.column_std),
-    }
+    saved = _Saved(
+        z=whole.z,
+        vectors=be.cast(vectors, dtype),
+        inverse_gaps=narrow(_inverse_gaps(whole, values, kept)),
+        inverse_values=narrow(safe_inverse(xp, kept * kept)[..., None]),
+        per_value=narrow(0.5 * gain * safe_inverse(xp, kept)),
+        per_leftover=narrow(0.5 * gain * safe_inverse(xp, found.leftover[..., None] / gain)),
+        per_cell=narrow(whole.factor / whole.unit * (rows**0.5 if stack.shares is None else 1.0)),
+        shares=narrow(shares),
+        centred=whole.centred,
+        per_centred=narrow(per_variance / whole.unit),
+        std=narrow(found.column_std[..., None, :]),
+        scaled=be.cast(whole.std > 0, dtype) if whole.options.scale else None,
+        seen=whole.seen,
+        present=None if whole.seen is None else narrow(whole.present),
+    )
+    constants = [None if each is None else home.adopt(each, be) for each in saved]
+    arrays = [home.adopt(be.cast(getattr(found, name), dtype), be) for name in _VARYING]
+    varying = home.with_gradient(arrays, home.cast(x, arrays[0].dtype), _pullback, constants)
     return found._replace(
-        leftover_dof=here(found.leftover_dof),
-        **{name: here(getattr(found, name)) + change for name, change in changes.items()},
+        leftover_dof=home.adopt(found.leftover_dof, be), **dict(zip(_VARYING, varying, strict=True))
     )
 
 
-def _inverse_gaps(whole: Whole, values: Array, count: int) -> Array:
+def _inverse_gaps(whole: Whole, values: Array, kept: Array) -> Array:
     """Return 1 over the gap from each kept eigenvalue to every other; no other gap is divided by.
 
     Two values that agree within the promise count as tied, and their vectors do not turn towards
     each other. Null vectors do not turn at all.
     """
     xp, promise = whole.be.xp, whole.be.precision(whole.dtype)
-    kept, others = values[..., :count, None], values[..., None, :]
+    kept, others = kept[..., None], values[..., None, :]
     apart = xp.abs(kept - others) > promise.slack(kept, values[..., :1, None])
     return safe_inverse(xp, xp.where(apart & (kept > 0), (kept - others) * (kept + others), 0.0))
+
+
+def _pullback(constants: Sequence[Array], gradients: Sequence[Array]) -> Array:
+    """Return the gradient of the data. That of an array which was not used may be None."""
+    saved, (of_axes, of_deviations, of_leftover, of_mean, of_std) = _Saved(*constants), gradients
+    z, vectors, count = saved.z, saved.vectors, saved.per_value.shape[-1]
+    xp, axes = backend_of(z).xp, vectors[..., :count, :]
+
+    # The gradient of C is ``axes.T @ partners``, plus the identity times `of_trace`.
+    of_trace = (
+        None if of_leftover is None else (of_leftover[..., None] * saved.per_leftover)[..., None]
+    )
+    partners = xp.zeros_like(axes) if of_trace is None else -of_trace * axes
+    if of_deviations is not None:
+        partners = partners + (of_deviations[..., :count] * saved.per_value)[..., None] * axes
+    if of_axes is not None:
+        along = of_axes[..., :count, :] @ vectors.mT
+        partners = partners + (along * saved.inverse_gaps) @ vectors
+        if vectors.shape[-2] < vectors.shape[-1]:  # What `vectors` do not span has eigenvalue 0.
+            partners = partners + (of_axes[..., :count, :] - along @ vectors) * saved.inverse_values
+    of_z = (z @ axes.mT) @ partners
+    of_z += (z @ partners.mT) @ axes
+    if of_trace is not None:
+        of_z = of_z + 2 * of_trace * z
+
+    # Centring needs no term: C cannot see a shift of the mean.
+    of_x = of_z * (saved.per_cell * xp.sqrt(saved.shares))
+    of_spread = None if of_std is None else of_std[..., None, :] * saved.std
+    if saved.scaled is not None:
+        through_z = -xp.sum(of_z * z, axis=-2, keepdims=True) * saved.scaled
+        of_spread = through_z if of_spread is None else of_spread + through_z
+    if of_spread is not None:
+        of_x = of_x + saved.centred * (of_spread * saved.per_centred * saved.shares)
+    if saved.seen is None:
+        return of_x if of_mean is None else of_x + saved.shares * of_mean[..., None, :]
+    of_fill = xp.sum(xp.where(saved.seen, 0.0, of_x), axis=-2, keepdims=True)
+    of_fill = of_fill if of_mean is None else of_fill + of_mean[..., None, :]
+    return xp.where(saved.seen, of_x + saved.shares * (of_fill / saved.present), 0.0)

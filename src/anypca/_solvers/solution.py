@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anypca._backends import Array, Backend
+from anypca._backends import Array
 from anypca._options import Options
 from anypca._statistics import Count
 
@@ -48,6 +48,9 @@ class Solution(NamedTuple):
     report: Report
 
 
+ARRAYS = ("components", "deviations", "leftover", "leftover_dof", "column_mean", "column_std")
+
+
 def count_to_find(options: Options, count: Count, width: int) -> int:
     """Return the most components that the model may have."""
     most = options.count(count.n_samples, width)
@@ -64,12 +67,3 @@ def count_to_find(options: Options, count: Count, width: int) -> int:
 def is_above_floor(leftover: Any, largest: Any, floor: float, others: int) -> Any:
     """Tell whether the `others` discarded components are more than null on average."""
     return leftover > floor**2 * others * largest
-
-
-def padded(be: Backend, part: Array, count: int, axis: int) -> Array:
-    """Add null components, of which whole weights can ask for more than there are rows."""
-    if part.shape[axis] == count:
-        return part
-    shape = list(part.shape)
-    shape[axis] = count - shape[axis]
-    return be.xp.concat([part, be.full(tuple(shape), 0.0, part.dtype)], axis=axis)

@@ -1,7 +1,4 @@
-"""The centred matrix held whole, for stacks, gradients and traced code.
-
-It is computed on constants. `Whole.variations` says how it follows a change of the data.
-"""
+"""The centred matrix held whole, for stacks, gradients and traced code."""
 
 import math
 from typing import Any, NamedTuple
@@ -152,36 +149,9 @@ class Whole:
         self.factor = (
             factor / self.gain * math.sqrt((1 if shares is None else size.weight) / size.dof)
         )
-        self.z = z * _finite(be, self.factor, z.dtype)
+        self.z = z * capped(be, self.factor, z.dtype)
         if shares is not None:
             self.z *= be.cast(xp.sqrt(shares), z.dtype)
-
-    def variations(self, home: Backend, x: Array) -> tuple[Array, Array, Array]:
-        """Return the first-order changes of Z, of the mean and of the log of the deviations.
-
-        Each is 0 in value. That of Z omits a shift of the mean, which ``Z.T @ Z`` cannot see.
-        """
-        be, xp, size = self.be, home.xp, self.stack.size
-        dtype = home.xp.float32 if self.z.dtype == be.xp.float32 else home.wide
-
-        def here(constant: Array) -> Array:
-            return _finite(home, home.adopt(constant, be), dtype)
-
-        x, rows = home.cast(x, dtype), x.shape[-2]
-        change, weighted = x - home.detach(x), self.stack.shares is not None
-        shares = here(self.stack.shares) if weighted else home.full((rows, 1), 1 / rows, dtype)
-        if self.seen is None:
-            mean = shares.mT @ change
-        else:
-            seen = home.adopt(self.seen, be)
-            mean = shares.mT @ xp.where(seen, change, 0.0) / here(self.present)
-            change = xp.where(seen, change, mean)
-        per_variance = safe_inverse(be.xp, self.std) ** 2 * (size.weight / size.dof)
-        spread = shares.mT @ (home.adopt(self.centred, be) * change) / here(self.unit)
-        spread = spread * here(per_variance)
-        z = change * here(self.factor / self.unit)
-        z = z * xp.sqrt(shares) if weighted else z
-        return (z - home.adopt(self.z, be) * spread if self.options.scale else z), mean, spread
 
     def _refuse_bad_cells(self, x: Array) -> None:
         be, xp, gaps = self.be, self.be.xp, self.options.missing != "raise"
@@ -200,7 +170,7 @@ class Whole:
             raise ValueError(f"{place}{error}") from None
 
 
-def _finite(be: Backend, factor: Array, dtype: Any) -> Array:
+def capped(be: Backend, factor: Array, dtype: Any) -> Array:
     """Cap a factor that is out of range, which it can be where it has only zeros to multiply."""
     largest = float(be.xp.finfo(dtype).max)
     return be.cast(be.xp.where(factor < largest, factor, largest), dtype)
