@@ -1,4 +1,4 @@
-"""Random problems: is `auto` near our best solver, and is each interface ahead of scikit-learn?"""
+"""Time `auto` against our own solvers, and each interface against scikit-learn, at random."""
 
 import argparse
 import functools

@@ -16,7 +16,7 @@ def dense(n, d, dtype="float32", decay=0.5, noise=0.05, seed=0):
     """Up to 300 directions of standard deviation j**-decay, white noise and means in [0, 2]."""
     rng, rank = np.random.default_rng(seed), min(300, n, d)
     axes = np.linalg.qr(rng.standard_normal((d, rank)))[0].T
-    axes = (axes * np.arange(1, rank + 1)[:, None] ** -decay).astype(np.float32)
+    axes = (axes * np.arange(1.0, rank + 1)[:, None] ** -decay).astype(np.float32)
     X = rng.standard_normal((n, d), np.float32)
     X *= noise
     X += rng.standard_normal((n, rank), np.float32) @ axes

@@ -178,8 +178,12 @@ def moments_of(
     device: Any = None,
     progress: bool = False,
     names: tuple[str, ...] | None = None,
+    patient: bool = True,
 ) -> Moments:
-    """Do the work of `Moments.of`, taking a table's columns in the order of `names`."""
+    """Do the work of `Moments.of`, taking a table's columns in the order of `names`.
+
+    If `patient`, a small batch is kept as it is until more have joined it.
+    """
     if missing == "em":
         raise ValueError(
             "missing='em' reads the data many times, which a stream cannot give. Use "
@@ -193,7 +197,7 @@ def moments_of(
     target = None if device is None else backend_at(device)
     be, summed = target or given.be, None
     waiting: tuple[Array, ...] = ()
-    waits = 0 < rows < _small_batch(width) and weights is None
+    waits = patient and 0 < rows < _small_batch(width) and weights is None
     with be.guard(0 if waits else rows * width):
         source = as_source(given, weights, target)
         source.progress = progress

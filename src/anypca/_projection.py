@@ -39,6 +39,10 @@ class Projection:
         return self.be.all(rounding <= precision.relative * self.deviations)
 
     @cached_property
+    def _bias(self) -> Array:
+        return self.origin @ self.weights
+
+    @cached_property
     def sparse_origin(self) -> Array:
         xp = self.be.xp
         return xp.where(xp.abs(self.mean) > self.model.column_std, self.origin, 0.0)
@@ -50,7 +54,7 @@ class Projection:
             scores = shifted(be, data, origin) @ weights
         elif bulk and self.mean_is_mild:
             scores = be.product(be.cast(data, self.dtype), weights)
-            scores -= origin @ weights
+            scores -= self._bias if weights is self.weights else origin @ weights
             return scores
         else:
             scores = be.product(be.shifted(data, origin), weights)

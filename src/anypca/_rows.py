@@ -10,7 +10,7 @@ from anypca._backends import HOST, Array, backend_of
 from anypca._projection import Projection
 from anypca._solvers.solution import ARRAYS
 from anypca._sources import as_source
-from anypca._sources.base import Block
+from anypca._sources.base import Block, Walk
 from anypca._sources.batches import refuse_other_width
 from anypca._sources.inputs import Input, open_input
 
@@ -114,7 +114,7 @@ def _by_blocks(
     if len(shape) != 2 and given.kind == "array" and out is None:
         given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
     source = as_source(given)
-    source.progress = progress
+    source.progress, walk = progress, Walk(source.dtype, math.prod(projection.axes.shape))
 
     def on_block(block: Block) -> Array:
         return be.cast(function(projection, block.data, block.rows.start, True), dtype)
@@ -131,10 +131,12 @@ def _by_blocks(
                 f"not {out.dtype} of shape {tuple(out.shape)}."
             )
         if be is not given.home and not backend_of(out).is_plain:
-            return source.map_rows(lambda block: given.home.from_numpy(on_block(block)), like, out)
+            return source.map_rows(
+                lambda block: given.home.from_numpy(on_block(block)), like, walk, out
+            )
     if not source.shape[0]:
         return like if out is None else out
-    result = source.map_rows(on_block, like, out)
+    result = source.map_rows(on_block, like, walk, out)
     return result if len(shape) == 2 else be.xp.reshape(result, expected)
 
 

@@ -11,26 +11,32 @@ from anypca._fit import fit_with
 from anypca._model import PCAModel
 from anypca._moments import Moments, moments_of
 from anypca._options import Options
+from anypca._sources.faults import BadCell
 from anypca._statistics import Count, Statistics
 
 
 def from_parts(count: Count, origin: Array, offset: Array, scatter: Array) -> Statistics:
+    origin, offset, scatter = (_viewed(x) for x in (origin, offset, scatter))
     return Statistics(count, origin, offset, backend_of(scatter).diagonal(scatter), scatter)
+
+
+def _viewed(x: Array) -> Array:
+    """Return the array as the backend that is fastest on its memory sees it."""
+    view = backend_of(x).host_view(x)
+    return x if view is None else view
 
 
 def of_batch(rows: Array) -> Statistics | None:
     """Return the statistics of some rows, or None if there are none or any is not finite."""
-    be = backend_of(rows)
-    if not rows.shape[0] or not be.all(be.xp.isfinite(rows)):
+    try:
+        found = moments_of(rows, None, "raise", patient=False)._statistics()
+    except BadCell:
         return None
-    found = moments_of(rows, None, "raise")._statistics()
-    assert found is not None
-    if found.unit is not None:
-        found = found.in_units(found.backend.xp.ones_like(found.unit))
-        if not math.isfinite(found.backend.total(found.squares)):
-            return None
-    parts = (be.adopt(x, found.backend) for x in (found.origin, found.offset, found.scatter))
-    return from_parts(found.count, *parts)
+    if found is None or found.unit is None:
+        return found
+    with found.backend.guard():
+        found = replace(found.in_units(found.backend.xp.ones_like(found.unit)), unit=None)
+        return found if math.isfinite(found.backend.total(found.squares)) else None
 
 
 def of_model(model: PCAModel) -> Statistics:
@@ -44,6 +50,7 @@ def of_model(model: PCAModel) -> Statistics:
 
 def of_ranks(heads: Sequence[tuple[int, Array, Array]], scatter: Array) -> Statistics | None:
     """Merge batches, given each one's rows, origin and offset, and the sum of their scatters."""
+    scatter = _viewed(scatter)
     zeros = scatter * 0
     parts = [
         from_parts(Count(n, float(n)), origin, offset, zeros) for n, origin, offset in heads if n
@@ -79,6 +86,6 @@ def refreshed(
     model, _ = fit_with(Moments._holding(replace(found, count=count), single), options)
     if previous is None:
         return model
-    be, axes = backend_of(previous), model.components
-    turned = be.xp.sum(axes * previous, axis=-1, keepdims=True) < 0
+    be, axes = backend_of(model.components), model.components
+    turned = be.xp.sum(axes * _viewed(previous), axis=-1, keepdims=True) < 0
     return model._with(components=be.xp.where(turned, -axes, axes))

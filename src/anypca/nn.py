@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from anypca import _running
-from anypca._backends import backend_at, backend_of
+from anypca._backends import Array, backend_at, backend_of
 from anypca._backends.torch import tensor_device
 from anypca._model import PCAModel, assemble
 from anypca._moments import refuse_too_wide
@@ -21,6 +21,14 @@ from anypca._statistics import Count, Statistics
 __all__ = ["PCA"]
 
 _REPORT = Report("covariance", "the layer holds running moments", 1)
+
+
+def _parts(found: Statistics) -> tuple[Array, Array, Array]:
+    return found.origin, found.offset, found.matrix
+
+
+def _store(buffer: torch.Tensor, value: Array) -> None:
+    buffer.copy_(backend_of(buffer).adopt(value, backend_of(value)))
 
 
 class PCA(torch.nn.Module):
@@ -212,8 +220,9 @@ class PCA(torch.nn.Module):
         head = self.running_origin.new_zeros(3, self.n_features)
         scatter = torch.zeros_like(self.running_scatter)
         if batch is not None:
-            head[0], head[1], head[2] = batch.count.rows, batch.origin, batch.offset
-            scatter += batch.matrix
+            head[0] = batch.count.rows
+            for buffer, value in zip((*head[1:], scatter), _parts(batch), strict=True):
+                _store(buffer, value)
         heads = [torch.empty_like(head) for _ in range(dist.get_world_size(self.process_group))]
         dist.all_gather(heads, head, self.process_group)
         dist.all_reduce(scatter, group=self.process_group)
@@ -238,12 +247,12 @@ class PCA(torch.nn.Module):
 
     def _store_statistics(self, found: Statistics) -> None:
         self.running_count.copy_(self.running_count.new_tensor(found.count))
-        for name in ("origin", "offset", "scatter"):
-            getattr(self, f"running_{name}").copy_(getattr(found, name))
+        for name, value in zip(("origin", "offset", "scatter"), _parts(found), strict=True):
+            _store(getattr(self, f"running_{name}"), value)
 
     def _store_model(self, model: PCAModel) -> None:
         for name in ARRAYS:
-            getattr(self, name).copy_(getattr(model, name))
+            _store(getattr(self, name), getattr(model, name))
         self.tally[1] = model.n_samples
 
     def to_linear(self) -> torch.nn.Linear:

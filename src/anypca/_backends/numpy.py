@@ -15,8 +15,10 @@ from anypca._backends.subspace import leading_of_stack
 from anypca._backends.threads import CORES
 from anypca._backends.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
 
-#: Below this, taking the thread limit costs more than threads can gain or lose.
-_THREADED_CELLS = 2**14
+#: Below this, BLAS wakes no threads, so the thread limit need not be taken.
+_THREADED_CELLS = 2**10
+#: From this many cells on, a shortcut gains more than it costs to set up.
+_MANY_CELLS = 2**14
 #: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
 _LARGE_WIDTH = 700
 _PANEL = 256
@@ -129,7 +131,7 @@ class NumPyBackend(Backend):
         return CORES.map(function, shares)
 
     def shifted(self, block: Array, origin: Array) -> Array:
-        if block.ndim == 2 and block.size > _THREADED_CELLS and block.flags.c_contiguous:
+        if block.ndim == 2 and block.size > _MANY_CELLS and block.flags.c_contiguous:
             # NumPy's inner loop runs along a row, so short rows are laid end to end.
             repeats = math.gcd(block.shape[0], 64)
             if block.shape[1] < 512 and repeats > 1:
@@ -157,7 +159,7 @@ class NumPyBackend(Backend):
         return InPlaceCrossSum(self)
 
     def add_outer(self, matrix: Array, left: Array, right: Array) -> Array:
-        if matrix.size < _THREADED_CELLS or not matrix.flags.c_contiguous:
+        if matrix.size < _MANY_CELLS or not matrix.flags.c_contiguous:
             return super().add_outer(matrix, left, right)
         ger = scipy.linalg.get_blas_funcs("ger", (matrix,))
         return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T

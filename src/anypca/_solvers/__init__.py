@@ -35,7 +35,7 @@ def solve(source: Source, options: Options) -> Solution:
     facts = (source.has_rows, source.has_columns, source.fetch_cost, be.costs)
     problem = Problem(rows, width, wanted, source.nonzeros, double, *facts)
     chosen = plan(problem, options.solver)
-    dtype = _first_dtype(source, chosen.solver, options)
+    dtype = _first_dtype(source, chosen.solver, wanted, options)
     z = Centred(source, options, dtype, scatter=chosen.solver == "covariance")
     while True:
         try:
@@ -43,6 +43,7 @@ def solve(source: Source, options: Options) -> Solution:
             break
         except Imprecise:
             z = Centred(source, options, be.wide, scatter=chosen.solver == "covariance")
+            z.is_steep = True
         except Stalled as why:
             if chosen.fallback is None:
                 raise np.linalg.LinAlgError(
@@ -58,12 +59,16 @@ def solve(source: Source, options: Options) -> Solution:
     return _in_data_units(z, spectrum, count, chosen)
 
 
-def _first_dtype(source: Source, solver: str, options: Options) -> DType:
+def _first_dtype(source: Source, solver: str, wanted: Wanted, options: Options) -> DType:
     """Return float32 only where it is likely to be both enough and faster."""
     be, (rows, width) = source.be, source.shape
     direct = solver in ("covariance", "gram")
     trivial = direct and rows * width * min(rows, width) < 30 * be.costs.call
-    careful = source.prefers_wide or is_extreme(source.count) or not be.float32_is_exact
+    # The last singular values of a nearly square matrix are small, whatever the data.
+    to_the_end = wanted.fraction is None and wanted.most > 0.8 * max(rows, width)
+    careful = (
+        to_the_end or source.prefers_wide or is_extreme(source.count) or not be.float32_is_exact
+    )
     careful = careful or solver == "svd" or options.missing == "em"
     return (
         be.wide if trivial or careful or (direct and source.nonzeros is not None) else source.dtype

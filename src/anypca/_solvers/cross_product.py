@@ -36,7 +36,9 @@ def _solve(z: Centred, wanted: Wanted, seed: int, axis: int) -> Spectrum:
     matrix = z.cross(axis)
     diagonal = xp.linalg.diagonal(matrix)
     trace, products = be.total(diagonal), be.precision(z.dtype)
-    narrow = z.source.dtype != be.wide and matrix.shape[0] > _SMALL
+    narrow = z.source.dtype != be.wide and matrix.shape[0] > _SMALL and not z.is_steep
+    # Wide products of most components were chosen because the last ones may be small.
+    narrow &= z.dtype != be.wide or wanted.fraction is not None or 2 * wanted.most < matrix.shape[0]
     for dtype in (z.source.dtype, be.wide) if narrow else (be.wide,):
         values, vectors, residual = _leading(be, matrix, dtype, wanted, promise.relative, seed)
         count, largest, eps = values.shape[0], float(values[0]), be.precision(dtype).eps
@@ -51,7 +53,9 @@ def _solve(z: Centred, wanted: Wanted, seed: int, axis: int) -> Spectrum:
             raise Imprecise
     else:
         if z.source.has_rows:
-            return _refined(z, matrix, wanted, axis, whole=not sure)
+            if count < matrix.shape[0]:
+                values, vectors = be.top_eigh(matrix, matrix.shape[0])
+            return _refined(z, values, vectors, wanted, axis, whole=not sure)
     squares = _leftover_squares(be, matrix, values, vectors) if leftover else 0.0
     return Spectrum(values, vectors, leftover, squares, residual)
 
@@ -90,10 +94,11 @@ def _leftover_squares(be: Backend, matrix: Array, values: Array, vectors: Array)
     return be.total(be.column_squares(matrix - (vectors.T * values) @ vectors))
 
 
-def _refined(z: Centred, matrix: Array, wanted: Wanted, axis: int, whole: bool) -> Spectrum:
+def _refined(
+    z: Centred, values: Array, vectors: Array, wanted: Wanted, axis: int, whole: bool
+) -> Spectrum:
     """Project the data on the doubtful trailing vectors and solve again among them, repeatedly."""
-    be, xp, promise, size = z.be, z.be.xp, z.source.promise, matrix.shape[0]
-    values, vectors = be.top_eigh(matrix, size)
+    be, xp, promise, size = z.be, z.be.xp, z.source.promise, vectors.shape[0]
     # The margin keeps what the sure vectors leak into the others under the floor.
     error = 256 * be.precision(z.dtype).eps
     largest, done = float(values[0]), 0

@@ -50,4 +50,5 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
 def null_directions(be: Backend, first: int, last: int, width: int, dtype: DType) -> Array:
     """Return fixed, unstructured rows, from which every solver makes the same null axes."""
     rows, columns = (be.cast(be.arange(size) + 1, be.wide) for size in (last, width))
-    return be.cast(be.xp.sin(0.7548776662466927 * rows[first:, None] * (columns * columns)), dtype)
+    phases = (rows[first:, None] + 7) ** 2 * be.xp.sin(columns * columns)
+    return be.cast(phases - be.xp.round(phases), dtype)

@@ -43,7 +43,8 @@ class Problem(NamedTuple):
     @property
     def reading_cost(self) -> float:
         """Estimate a pass that centres each block."""
-        return self.operator.per_pass + self.cells * 0.8 * self.costs.stream * (1 + self.double)
+        centring = self.cells * 0.8 * self.costs.stream * (1 + self.double)
+        return self.operator.per_pass + centring + 35 * self.costs.call
 
     def direct_cost(self, size: int, length: int, passes: int) -> float:
         """Estimate a `size` x `size` cross product over `length` lines, and its decomposition."""

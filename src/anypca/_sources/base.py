@@ -30,7 +30,7 @@ class Walk(NamedTuple):
     """What a pass needs of its blocks."""
 
     dtype: DType
-    #: Cells in the result for one block. Blocks are made large enough to dwarf it.
+    #: Cells that each block reads or writes beside its own. Blocks are made to dwarf them.
     result_cells: int = 0
     axis: int = ROWS
     dense: bool = False
@@ -115,22 +115,21 @@ class Source:
 
         return self.fold(visit, walk)
 
-    def map_rows(self, function: Callable[[Block], Array], like: Array, out: Any = None) -> Any:
+    def map_rows(
+        self, function: Callable[[Block], Array], like: Array, walk: Walk, out: Any
+    ) -> Any:
         """Stack the results for all rows, each shaped and typed as `like` but for its length."""
-        walk = Walk(self.dtype)
         if out is None:
             out = self.be.writable((self.shape[0], *like.shape[1:]), like.dtype)
         if out is None:
             return self.be.xp.concat(self.fold(lambda blocks: [*map(function, blocks)], walk))
-        self.write_rows(function, out, walk)
-        return out
 
-    def write_rows(self, function: Callable[[Block], Array], out: Any, walk: Walk) -> None:
         def visit(blocks: Iterable[Block]) -> None:
             for block in blocks:
                 out[block.rows, ...] = function(block)
 
         self.fold(visit, walk)
+        return out
 
     @contextmanager
     def one_pass(self, steps: int | None, unit: str = "rows") -> Iterator[None]:

@@ -82,6 +82,9 @@ class Centring:
 class Centred:
     """The centred, scaled and weighted data Z, normalised so that its squares sum to 1."""
 
+    #: Whether float32 has already proved too coarse for the wanted components.
+    is_steep = False
+
     def __init__(self, source: Source, options: Options, dtype: DType, scatter: bool) -> None:
         be, xp = source.be, source.be.xp
         self.source, self.be, self.dtype, self.center = source, be, dtype, options.center

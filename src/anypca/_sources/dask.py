@@ -32,11 +32,11 @@ def _merge(*parts: Any) -> Any:
     return functools.reduce(add, parts)
 
 
-def _map_chunk(chunk: Any, function: Any, like: Array, block_info: Any) -> Array:
+def _map_chunk(chunk: Any, function: Any, like: Array, walk: Walk, block_info: Any) -> Array:
     top = block_info[0]["array-location"][0][0]
 
     def work(piece: Resident) -> Any:
-        return piece.fold(lambda blocks: [*map(function, blocks)], Walk(piece.dtype))
+        return piece.fold(lambda blocks: [*map(function, blocks)], walk)
 
     parts = _on_chunk(work, chunk, None, (top, 0))
     return like if parts is None else open_input(like).be.xp.concat(parts)
@@ -100,10 +100,12 @@ class DaskSource(Chunked):
         with Callback(posttask=lambda key, *_: advance(key in keys)):
             return result.compute(optimize_graph=False)
 
-    def map_rows(self, function: Callable[[Block], Array], like: Array, out: Any = None) -> Any:
+    def map_rows(
+        self, function: Callable[[Block], Array], like: Array, walk: Walk, out: Any
+    ) -> Any:
         array = self._whole_lines(ROWS)
         lazy = array.map_blocks(
-            functools.partial(_map_chunk, function=function, like=like),
+            functools.partial(_map_chunk, function=function, like=like, walk=walk),
             chunks=(array.chunks[0], *((size,) for size in like.shape[1:])),
             drop_axis=[1] if like.ndim == 1 else [],
             meta=like,

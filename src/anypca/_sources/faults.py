@@ -8,6 +8,10 @@ from anypca._sources.base import Block, Source, Walk
 from anypca._sources.cells import cast, filled, mapped
 
 
+class BadCell(ValueError):
+    """A cell is infinite, or missing where that is not allowed."""
+
+
 def column_label(names: tuple[str, ...] | None, index: int) -> str:
     return str(index) if names is None else repr(names[index])
 
@@ -36,7 +40,7 @@ def refuse_bad_cells(
         if bool(xp.any(bad_rows > 0)):
             row = int(xp.nonzero(bad_rows)[0][0])
             column = int(xp.argmax(be.cast(be.arange(data.shape[0]) == row, flag) @ bad))
-            raise ValueError(
+            raise BadCell(
                 f"Input contains {what} at row {first_row + row}, "
                 f"column {column_label(names, column)}. {way_out}"
             )
