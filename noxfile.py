@@ -1,0 +1,118 @@
+"""Checks, tests and benchmarks. `nox` runs the default ones; `nox --list` names all."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "bare", "tests"]
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+ROOT = Path(__file__).parent.resolve()
+#: For each backend, the groups to install and the names that pytest knows it by.
+BACKENDS = {
+    "numpy": (["data"], ["numpy"]),
+    "torch": (["torch"], ["torch", "torch-native"]),
+    "array-api-strict": (["strict"], ["strict", "strict-no-float64"]),
+    "jax": (["jax"], ["jax"]),
+    "cupy": (["cupy"], ["cupy"]),
+    "torch-cuda": (["torch"], ["torch-cuda"]),
+}
+
+
+def install(session, *groups):
+    session.install("--quiet", "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+
+
+def pytest(session, *arguments):
+    # Two threads keep the threaded paths in use, without workers crowding each other out.
+    threads = {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "1"}
+    workers = ["-n", "auto", "--maxprocesses", "4"]
+    session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=threads)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    session.install("--quiet", *nox.project.dependency_groups(PROJECT, "lint"))
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Run strict mypy on the source."""
+    install(session, "types")
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """Run the suite on every backend. The GPU ones are skipped by name where there is no GPU."""
+    install(session, "everything")
+    pytest(session)
+
+
+@nox.session
+@nox.parametrize("name", list(BACKENDS), ids=list(BACKENDS))
+def backend(session, name):
+    """Run the suite on one backend, and fail if that is missing."""
+    groups, names = BACKENDS[name]
+    install(session, "test", *groups)
+    pytest(session, *(f"--backend={each}" for each in names))
+
+
+@nox.session
+def dask(session):
+    """Test on a local cluster of worker processes."""
+    install(session, "test", "dask")
+    pytest(session, "--backend=numpy", "tests/test_dask.py")
+
+
+@nox.session
+def properties(session):
+    """Check the promises on many new random problems."""
+    install(session, "everything")
+    pytest(session, "tests/test_properties.py", "--examples=1500")
+
+
+@nox.session
+def lowest(session):
+    """Run the suite on the lowest declared versions of the core dependencies."""
+    install(session, "test", "strict")
+    session.install(*(each.replace(">=", "==") for each in PROJECT["project"]["dependencies"]))
+    pytest(session, "--backend=numpy", "--backend=strict")
+
+
+@nox.session(reuse_venv=False)
+def bare(session):
+    """Install a wheel with no extras, then the last commit by its git URL, and use each."""
+    folder = Path(session.create_tmp()).resolve()
+    session.run("python", "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, ".")
+    session.install("--quiet", str(max(folder.glob("*.whl"))))
+    session.chdir(folder)
+    session.run("python", "-I", ROOT / "tests/installed.py")
+    if (ROOT / ".git").exists():
+        session.install("--quiet", "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
+        session.run("python", "-I", ROOT / "tests/installed.py")
+
+
+@nox.session
+def examples(session):
+    """Run the examples and the code in the manual. `-- vit` adds the one that downloads a model."""
+    install(session, "everything")
+    session.run("pytest", "-q", "tests/test_manual.py")
+    if "vit" in session.posargs:
+        session.install("--quiet", "transformers")
+        session.chdir(session.create_tmp())
+        session.run("python", ROOT / "examples/vit_patches.py")
+
+
+@nox.session
+def bench(session):
+    """Race the peers. `-- sweep`, `-- scale` or `-- features` runs that benchmark instead."""
+    install(session, "bench")
+    named = session.posargs[:1] in (["sweep"], ["scale"], ["features"])
+    script, *arguments = session.posargs if named else ["race", *session.posargs]
+    session.run("python", f"benchmarks/{script}.py", *arguments)
