@@ -35,7 +35,7 @@ print("After varimax:", model.varimax().round(2), sep="\n")
 outliers = model.outliers(table, alpha=0.001)
 print("\nUnusual rows:", *table.index[outliers.flagged])
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.6), layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(12, 4.4), layout="constrained")
 anypca.plot.biplot(model, table, raw[arguments.label], top=7, ax=left)
 anypca.plot.correlation_circle(model, top=13, ax=right)
 figure.savefig("analysis.png", dpi=90)

@@ -22,7 +22,7 @@ __all__ = ["biplot", "correlation_circle", "reconstruction", "scores", "scree"]
 #: More points than this only make a blot, so a sample is drawn.
 _MAX_POINTS = 20_000
 _MAX_GROUPS = 20
-_ARROW = "#b2182b"
+_ARROW = "0.15"
 
 
 def scree(model: PCAModel, *, threshold: float | None = 0.95, ax: Axes | None = None) -> Axes:
@@ -74,7 +74,7 @@ def scores(
 ) -> Axes:
     """Draw the rows of `X` on two components.
 
-    Above 20,000 rows a sample is drawn, which keeps the farthest rows and the rare labels.
+    Above 20,000 rows a sample is drawn, which keeps far outliers and the rare labels.
 
     Parameters
     ----------
@@ -112,9 +112,9 @@ def scores(
         dots = [
             Line2D([], [], marker="o", linestyle="", color=palette(i)) for i in range(len(names))
         ]
-        legend = ax.legend(
-            dots, [" "] * len(names), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
-        )
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        place: dict[str, Any] = beside if len(names) > 5 else {"loc": "best"}
+        legend = ax.legend(dots, [" "] * len(names), fontsize="small", **place)
         for text, name in zip(legend.get_texts(), names, strict=True):
             text.set(text=name, parse_math=False, usetex=False)
     return ax
@@ -144,7 +144,7 @@ def biplot(
     points = np.asarray(ax.collections[-1].get_offsets())
     reach = np.quantile(np.hypot(*points.T), 0.98)
     tips = tips * (reach / (np.hypot(*tips.T).max() or 1.0))
-    ax.update_datalim(1.25 * tips)
+    ax.update_datalim(1.1 * tips)
     ax.set_aspect("equal", adjustable="datalim")
     ax.autoscale_view()
     _arrows(ax, model, tips, top)
@@ -168,7 +168,8 @@ def correlation_circle(
     tips = _variables(model, _analysis.correlations)[:, list(components)]
     ax.add_patch(Circle((0, 0), 1, fill=False, color="0.6"))
     ax.scatter(tips[:, 0], tips[:, 1], s=6, color="0.6", linewidths=0)
-    ax.set(xlim=(-1.45, 1.45), ylim=(-1.2, 1.2), aspect="equal")
+    ax.set_aspect("equal", adjustable="datalim")
+    ax.autoscale_view()
     _arrows(ax, model, tips, top)
     return ax
 
@@ -212,7 +213,7 @@ def reconstruction(
         ax.scatter(*cells, **_dot_style(original.size))
         ax.axline((0, 0), slope=1, color="0.4", linewidth=1, label="exact")
         ax.set(xlabel="Original, centred" + " and scaled" * model.scaled, ylabel=kept)
-    ax.legend(loc="upper left", frameon=False)
+    ax.legend(loc="best", fontsize="small")
     return ax
 
 
@@ -276,7 +277,9 @@ def _sample(points: Array, groups: Array | None) -> Array:
         return order
     distances = np.abs(points / (points.std(axis=0) + np.finfo(points.dtype).tiny)).max(axis=1)
     chosen = np.zeros(len(points), bool)
-    chosen[np.argpartition(distances, -200)[-200:]] = True
+    farthest = np.argpartition(distances, -200)[-200:]
+    # Only those that stand apart: a cloud's own edge would look like another cluster.
+    chosen[farthest] = distances[farthest] > 1.5 * np.quantile(distances, 0.99)
     if groups is not None:
         chosen |= (np.bincount(groups) <= 200)[groups]
     return np.concatenate(
@@ -291,13 +294,26 @@ def _dot_style(count: int) -> dict[str, Any]:
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 2000}
 
 
+def _make_room(ax: Axes, tips: Array, names: list[str]) -> float:
+    """Widen the axes to hold names beside these tips, and return the data length of a point."""
+    pixels = np.multiply(ax.get_position(original=True).size, ax.figure.bbox.size)
+    width, height = pixels * 72 / ax.figure.dpi
+    lengths = np.minimum([4.8 * len(name) + 16 for name in names], 0.35 * width)
+    (left, right), tall = ax.get_xlim(), float(np.ptp(ax.get_ylim()))
+    for _ in range(8):  # A wider view makes each name longer in the data's units.
+        point = max((right - left) / width, tall / height)
+        ends = tips[:, 0] + np.where(tips[:, 0] < 0, -point, point) * lengths
+        left, right = ends.min(initial=left), ends.max(initial=right)
+    ax.update_datalim([(left, 0), (right, 0)])
+    ax.autoscale_view()
+    return float(point)
+
+
 def _arrows(ax: Axes, model: PCAModel, tips: Array, top: int) -> None:
     """Draw and name the longest arrows. On each side, names are stacked so as not to overlap."""
     longest = np.argsort(-np.hypot(*tips.T), kind="stable")[:top]
-    low, high = ax.get_ylim()
-    line = (
-        (high - low) * 11 / (ax.get_position().height * ax.figure.bbox.height * 72 / ax.figure.dpi)
-    )
+    line = 11 * _make_room(ax, tips[longest], [_name(model, column) for column in longest])
+    high = ax.get_ylim()[1]
     for side in (-1, 1):
         columns = sorted(
             (j for j in longest if (tips[j, 0] >= 0) == (side > 0)), key=lambda j: tips[j, 1]
@@ -320,6 +336,7 @@ def _arrows(ax: Axes, model: PCAModel, tips: Array, top: int) -> None:
                 va="center",
                 color=_ARROW,
                 fontsize=8,
+                zorder=4,
                 parse_math=False,
                 usetex=False,
                 bbox={"color": "white", "alpha": 0.7, "pad": 0.5, "linewidth": 0},
