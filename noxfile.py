@@ -74,7 +74,7 @@ def dask(session):
 def properties(session):
     """Check the promises on many new random problems."""
     install(session, "everything")
-    pytest(session, "tests/test_properties.py", "--examples=1500")
+    pytest(session, "tests/test_properties.py", "--examples=5000")
 
 
 @nox.session

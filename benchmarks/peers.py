@@ -68,6 +68,14 @@ def plain_fit(xp, X, k):
     return xp.flip(values, (-1,))[..., :k] / (X.shape[-2] - 1)
 
 
+def joined_fit(xp, batches, k):
+    return plain_fit(xp, xp.concatenate(batches), k)
+
+
+def densified_fit(xp, X, k):
+    return plain_fit(xp, X.toarray(), k)
+
+
 def incremental_fit(module, batches, k):
     pca = module.IncrementalPCA(k)
     for batch in batches:
@@ -109,11 +117,15 @@ def entrants(library, kind):
     """Return the peers that take this kind of data in this library."""
     plain = {"plain eigh": Peer(library.partition("-")[0], plain_fit, "covariance")}
     if kind == "stream":
-        return {DEFAULT: Peer(SKLEARN, incremental_fit)}
+        joined = {"plain eigh": Peer(library.partition("-")[0], joined_fit, "covariance")}
+        incremental = {DEFAULT: Peer(SKLEARN, incremental_fit)}
+        return {"numpy": incremental, "torch": {}}.get(library, joined)
     if kind == "sparse":
-        return {name: NUMPY[name] for name in (DEFAULT, "scikit-learn covariance_eigh")}
+        host = {name: NUMPY[name] for name in (DEFAULT, "scikit-learn covariance_eigh")}
+        densified = {"plain eigh": Peer("cupy", densified_fit, "covariance")}
+        return {"numpy": host, "cupy": densified}.get(library, {})
     if kind == "stack":
-        return {"torch": BATCHED, "torch-cuda": plain | BATCHED, "cupy": plain}[library]
+        return {"torch": BATCHED, "torch-cuda": plain | BATCHED, "cupy": plain}.get(library, {})
     gpu = plain | DISPATCHING
     return {"numpy": NUMPY, "torch": TORCH, "torch-cuda": gpu | TORCH, "cupy": gpu}[library]
 

@@ -50,7 +50,7 @@ def time_peers(library, device, load, shape, data, truth, limit):
 
 def race(name, X, truth, library, device, peak):
     load = WORKLOADS[name]
-    data = np.split(X, 40) if load.kind == "stream" else device.put(X)
+    data = [*map(device.put, np.split(X, 40))] if load.kind == "stream" else device.put(X)
     fit = functools.partial(
         anypca.fit_batches if load.kind == "stream" else anypca.fit, data, load.count
     )
@@ -67,7 +67,7 @@ def race(name, X, truth, library, device, peak):
         "seconds": seconds,
         "error": error_of(model.explained_variance, truth, device),
         "megabytes": device.peak_bytes(fit) / 2**20,
-        "rival": min(accurate, key=accurate.get),
+        "rival": min(accurate, key=accurate.get, default=None),
         "target": None if device.is_gpu else load.targets[library != "numpy"],
         "ceiling": max(work / peak[0], model.report.passes * cells * X.dtype.itemsize / peak[1])
         / seconds,
@@ -182,12 +182,16 @@ def main():
     rows = []
     for name in [name for name in names if name in WORKLOADS]:
         load, default = WORKLOADS[name], None
-        running = [library for library in devices if load.targets[library != "numpy"]]
+        running = [library for library in devices if peers.entrants(library, load.kind)]
         if running:
             X = load.make(factor)
             truth = true_variances(X, load.count, gpu)
         for library in running:
-            rows.append(race(name, X, truth, library, devices[library], peak))
+            row = race(name, X, truth, library, devices[library], peak)
+            if not row["peers"]:
+                show(name, library, readable(row["seconds"]), "no peer ran")
+                continue
+            rows.append(row)
             default = rows[-1]["peers"].get(peers.DEFAULT, default)
             show_row(rows[-1], default)
     print()

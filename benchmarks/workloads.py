@@ -68,7 +68,7 @@ WORKLOADS = {
     "wide": Workload(lambda m: dense(500 * m, 50_000), 20, targets=(6, 10)),
     "step": Workload(lambda m: dense(256 * m, 768), 32, targets=(4, 5)),
     "stack": Workload(
-        lambda m: dense(256 * 196 * m, 64).reshape(256, -1, 64), 3, "stack", (None, 3)
+        lambda m: dense(256 * 196 * m, 64).reshape(-1, 196, 64), 3, "stack", (None, 3)
     ),
     "sparse": Workload(lambda m: counts(30_000 * m, 10_000), 30, "sparse", (2, None)),
     "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream", (25, None)),

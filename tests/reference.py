@@ -5,8 +5,8 @@ import numpy as np
 #: Singular values (relative, of the largest) and residuals (relative, of the largest).
 PROMISE = {"float32": (5e-5, 1e-6, 1e-3, 1e-6), "float64": (1e-9, 1e-12, 1e-7, 1e-12)}
 ONE_PASS_FLOOR = 1e-7
-#: The floor of singular values on a device without float64.
-NO_FLOAT64_FLOOR = 1e-3
+#: The floors on a device without float64: with the rows at hand, and in one pass.
+NO_FLOAT64_FLOORS = (5e-6, 1e-3)
 
 
 def normal(*shape, seed=0):
@@ -51,7 +51,7 @@ def assert_promise(model, X, xp=None, *, center=True, scale=False, one_pass=Fals
     if one_pass:
         floor = max(floor, ONE_PASS_FLOOR)
     if xp is not None and not xp.has_float64 and xp.name != "jax":
-        floor, residual_floor = NO_FLOAT64_FLOOR, 1e-5
+        floor, residual_floor = NO_FLOAT64_FLOORS[one_pass], 1e-5
     Z = standardised(X, center, scale)
     unit = np.abs(Z).max() or 1.0
     Z, axes, count = Z / unit, stored.astype(np.float64), len(stored)

@@ -172,6 +172,8 @@ def train_one_rank(rank, folder):
         parallel(batch).sum().backward()
     parallel(torch.full((4, 6), torch.nan if rank else 50.0, dtype=torch.float64))
     torch.save(net[0].state_dict(), f"{folder}/{rank}.pt")
+    torch.distributed.barrier()
+    del parallel
     torch.distributed.destroy_process_group()
 
 

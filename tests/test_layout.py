@@ -108,6 +108,7 @@ def test_primitives_match_their_standard_versions(xp, width):
                 be.inverse_stack(convert(stack)),
                 be.svd(convert(matrix))[0],
                 be.column_squares(convert(X)) / 1280,
+                be.row_squares(convert(X)) / width,
                 be.cross(convert(X)) / 1280,
                 be.leading_entries(convert(X), 0.1),
                 be.column_sums(convert(X[:, 0]), convert(X)),

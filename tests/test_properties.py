@@ -105,7 +105,9 @@ def test_shift_order_split_solver_and_library_change_nothing(xp, for_all):
             model = anypca.fit_batches(map(xp, np.array_split(moved, draw(st.integers(1, 9)))), 4)
         else:
             model = anypca.fit(xp(moved), 4, solver=route)
-        expected, tol = anypca.fit(X, 4, solver="svd"), 1e-7 if xp.has_float64 else 1e-3
+        # Which entries tie for the sign depends on the precision, so it is the same on both sides.
+        expected = anypca.fit(xp.numpy(xp(X)), 4, solver="svd")
+        tol = 1e-7 if xp.has_float64 else 1e-3
         assert_allclose(xp.numpy(model.components), expected.components, atol=tol)
         assert_allclose(xp.numpy(model.explained_variance), expected.explained_variance, rtol=tol)
 

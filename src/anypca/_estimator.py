@@ -45,7 +45,8 @@ class _FromModel:
         if estimator is None:
             return self
         value = getattr(estimator.model_, self.source)
-        estimator.__dict__[self.name] = value = value if isinstance(value, int) else value * 1
+        with backend_of(value).guard():
+            estimator.__dict__[self.name] = value = value * 1
         return value
 
 

@@ -85,7 +85,7 @@ class Projection:
             return xp.concat([self._completed(run) for _, run in data.dense_runs()])
         rows = xp.reshape(data, (-1, data.shape[-1]))
         expected = [
-            self._expected(rows[run, :]) for run in em.runs(rows.shape[0], model.n_components)
+            self._expected(rows[run, :]) for run in em.runs(be, rows.shape[0], model.n_components)
         ]
         return xp.where(xp.isnan(data), xp.reshape(xp.concat(expected), data.shape), data)
 
@@ -126,7 +126,7 @@ class Projection:
     def mahalanobis(self, scores: Array) -> Array:
         """Return the squared length of unwhitened scores, in standard deviations."""
         white = scores * safe_inverse(self.be.xp, self.deviations)
-        return self.be.xp.vecdot(white, white)
+        return self.be.row_squares(white)
 
     def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:
         """Return unwhitened scores, and each row's squared distance from them in `unit`."""
@@ -140,7 +140,7 @@ class Projection:
             rows = (
                 (rows / self.scale if self.model.scaled else rows) - scores @ self.axes
             ) * per_unit
-            return scores, xp.vecdot(rows, rows)
+            return scores, be.row_squares(rows)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
         factor, origin = (
             be.cast(per_unit / self.scale, be.wide),
@@ -154,4 +154,4 @@ class Projection:
             + offset @ offset
         )
         along = rows @ axes.T - axes @ offset
-        return scores, be.cast(xp.abs(lengths - xp.vecdot(along, along)), self.dtype)
+        return scores, be.cast(xp.abs(lengths - be.row_squares(along)), self.dtype)

@@ -282,7 +282,8 @@ class PCA(torch.nn.Module):
             dtype = backend_at(place).wide if buffer.is_floating_point() else buffer.dtype
             if buffer.is_meta:
                 return torch.empty_like(buffer, dtype=dtype, device=place)
-            return buffer.to(place, dtype)
+            # One step at a time, because MPS has no float64 on either side of a copy.
+            return backend_at(place).adopt(buffer, backend_of(buffer)).to(dtype)
 
         super()._apply(keeping_precision, recurse)  # type: ignore[no-untyped-call]
         return self

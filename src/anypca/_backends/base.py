@@ -70,6 +70,8 @@ class Backend:
     float32_is_exact = True
     #: The longest float32 dot product that is trusted to keep its digits.
     float32_run = 512
+    #: From this share of filled cells on, a sparse cross product is formed from dense runs.
+    dense_product_fill = 0.025
     #: Whether arrays are bare host memory with no graph: they can be cached, and put in tables.
     is_plain = False
 
@@ -94,7 +96,8 @@ class Backend:
         return self.name == other.name and (unplaced or bool(self.device == other.device))
 
     def use_gpu_tuning(self) -> None:
-        self.block_budget = self.best_block = 1024 * MB
+        self.block_budget = self.best_block = 256 * MB
+        self.dense_product_fill = 0.0  # cuSPARSE's product of large matrices can fail silently.
         self.costs = GPU_COSTS
 
     # Types
@@ -144,7 +147,8 @@ class Backend:
             return self.from_numpy(owner.to_numpy(x))
         if self.same_place(owner):
             return x
-        return self.move(owner.cast(x, self.wide) if x.dtype == owner.wide else x)
+        narrow = self.wide == self.xp.float32 and x.dtype == owner.wide
+        return self.move(owner.cast(x, self.wide) if narrow else x)
 
     def move(self, x: Array) -> Array:
         return array_api_compat.to_device(x, self.device)
@@ -232,6 +236,9 @@ class Backend:
     def column_squares(self, x: Array) -> Array:
         """Return the sums of squares over the rows, of shape (..., 1, d)."""
         return self.xp.sum(x * x, axis=-2, keepdims=True)
+
+    def row_squares(self, x: Array) -> Array:
+        return self.xp.sum(x * x, axis=-1)
 
     def cross(self, x: Array) -> Array:
         """Return ``x.mT @ x`` for a matrix or a stack."""

@@ -39,6 +39,15 @@ class CuPyBackend(Backend):
         with self.guard():
             return x.copy()
 
+    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        # A stack takes a Jacobi driver, whose float32 vectors are not orthonormal enough.
+        values, vectors = super().eigh(self.cast(matrix, self.wide) if matrix.ndim > 2 else matrix)
+        return self.cast(values, matrix.dtype), self.cast(vectors, matrix.dtype)
+
+    def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+        with self.guard():
+            return super().csr_parts(matrix)
+
     def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
         shape = (starts.shape[0] - 1, width)
         matrix = cupyx.scipy.sparse.csr_matrix((values, columns, starts), shape=shape)

@@ -4,7 +4,7 @@ Unlike NumPy's `eigh`, this stays in float32 and transforms only the wanted vect
 """
 
 import numpy as np
-from scipy.linalg.lapack import dsyevd, get_lapack_funcs
+from scipy.linalg.lapack import dstevd, dsyevd, get_lapack_funcs
 
 from anypca._backends.base import Array
 
@@ -40,8 +40,10 @@ def _of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, 
         if not (unsolved or failed) and abs(vectors.T @ vectors - np.eye(count)).max() < 100 * eps:
             return values[-count:], vectors
     values, vectors, failed = stevd(diagonal, beside)
+    if failed:  # float32 can underflow on the way.
+        values, vectors, failed = dstevd(diagonal, beside)
     _refuse_failure(failed)
-    return values[-count:], vectors[:, -count:]
+    return values[-count:].astype(diagonal.dtype), vectors[:, -count:].astype(diagonal.dtype)
 
 
 def _refuse_failure(failed: int) -> None:

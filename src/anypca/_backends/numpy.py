@@ -195,6 +195,9 @@ class NumPyBackend(Backend):
     def column_squares(self, x: Array) -> Array:
         return np.einsum("...ij,...ij->...j", x, x)[..., None, :]
 
+    def row_squares(self, x: Array) -> Array:
+        return np.einsum("...j,...j->...", x, x)
+
     def cross(self, x: Array) -> Array:
         workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
         if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:

@@ -210,15 +210,14 @@ class TorchBackend(Backend):
                 )
 
     def eigh(self, matrix: Array) -> tuple[Array, Array]:
-        if self.device.type == "mps":  # MPS has no eigensolver.
-            values, vectors = torch.linalg.eigh(matrix.cpu().double())
-        elif self.device.type == "cuda":
-            # float64 avoids a Jacobi driver that is slow and can fail on low-rank matrices.
-            parts = matrix.double().reshape(-1, *matrix.shape[-2:]).split(_MAX_STACK)
+        # In float32 the solvers can fail on low-rank matrices, and CUDA takes a slow driver.
+        wide = (matrix.cpu() if self.device.type == "mps" else matrix).double()  # MPS has none.
+        if self.device.type == "cuda" and matrix.ndim > 2:
+            parts = wide.flatten(end_dim=-3).split(_MAX_STACK)
             values, vectors = map(torch.cat, zip(*map(torch.linalg.eigh, parts), strict=True))
             values, vectors = values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
         else:
-            values, vectors = torch.linalg.eigh(matrix)
+            values, vectors = torch.linalg.eigh(wide)
         return values.to(matrix.dtype).to(self.device), vectors.to(matrix.dtype).to(self.device)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
@@ -238,6 +237,7 @@ class TorchBackend(Backend):
         return torch.where(failed == 0, inverse, torch.nan)
 
     def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+        self._refuse_sparse_on_mps()
         if self.tracks_gradient(matrix):
             raise ValueError(
                 "Sparse tensors have no gradient here; pass X.detach() or X.to_dense()."
@@ -251,10 +251,15 @@ class TorchBackend(Backend):
         return values.float() if half else values, matrix.col_indices(), matrix.crow_indices()
 
     def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        self._refuse_sparse_on_mps()
         shape = (starts.shape[0] - 1, width)
         with _no_beta_warning():
             starts = starts.to(columns.dtype)
             return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
+
+    def _refuse_sparse_on_mps(self) -> None:
+        if self.device.type == "mps":
+            raise TypeError("MPS has no compressed sparse tensors. Fit sparse data on the CPU.")
 
     def sparse_transpose(self, matrix: Any) -> Any:
         return matrix.t().to_sparse_csr()

@@ -41,9 +41,9 @@ def posterior(
     return xp.sum(inverse * (centred @ loadings.T)[:, None, :], axis=2), noise * inverse
 
 
-def runs(rows: int, count: int) -> list[slice]:
-    """Split rows so that their k x k matrices stay in the cache."""
-    step = max(256, 2**17 // (count + 1) ** 2)
+def runs(be: Backend, rows: int, count: int) -> list[slice]:
+    """Split rows so that their k x k matrices stay in the cache, or fill a GPU."""
+    step = max(256, max(2**17, be.best_block // 32) // (count + 1) ** 2)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
@@ -98,7 +98,7 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
             block.row_weights(be, be.wide) / total,
         )
         sums = None
-        for run in runs(cells.shape[0], count):
+        for run in runs(be, cells.shape[0], count):
             seen, share = observed[run, :], shares[run]
             centred = (cells[run, :] - factors.mean) * seen
             scores, covariances = posterior(be, centred, seen, factors.loadings, factors.noise)

@@ -44,7 +44,7 @@ def leftover_squares(z: Centred, product: Array, axes: Array) -> float:
 def _by_deflation(z: Centred, lanczos: Lanczos, count: int) -> tuple[Array, Array]:
     """Resolve a steep spectrum: set the sure components aside, and solve again without them."""
     be, xp, promise = z.be, z.be.xp, z.source.promise
-    error = 64 * be.precision(z.dtype).eps
+    eps = be.precision(z.dtype).eps
     values, axes = be.full((0,), 0.0, z.dtype), be.full((0, z.source.shape[1]), 0.0, z.dtype)
 
     def deflated(rows: Array) -> Array:
@@ -54,9 +54,9 @@ def _by_deflation(z: Centred, lanczos: Lanczos, count: int) -> tuple[Array, Arra
         found = lanczos._replace(apply=deflated).solve(Wanted(count - values.shape[0]), tol=0.0)
         level = abs(float(found.values[0]))
         largest = float(values[0]) if values.shape[0] else level
-        sure = max(
-            1, int(xp.count_nonzero(error * level <= promise.square_slack(found.values, largest)))
-        )
+        # The second half of a product still meets the large components, and rounds with them.
+        error = eps * (64 * level + 4 * (level * largest) ** 0.5)
+        sure = max(1, int(xp.count_nonzero(error <= promise.square_slack(found.values, largest))))
         values = xp.concat([values, found.values[:sure]])
         axes = xp.concat([axes, orthonormal(be, found.vectors[:sure, :], axes)])
     order = xp.argsort(-values)

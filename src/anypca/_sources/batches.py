@@ -64,7 +64,9 @@ class BatchSource(Chunked):
         dtype: DType = be.xp.float32 if single else be.wide
         self.batches, self.names, self.passes = batches, first.names, 1
         rows = sum(length_of(batch) for batch, _, _ in weighted_batches(batches, None))
-        super().__init__(be, (rows, first.data.shape[1]), dtype, checked_weights(be, weights, rows))
+        with be.guard():
+            weights = checked_weights(be, weights, rows)
+            super().__init__(be, (rows, first.data.shape[1]), dtype, weights)
         self.checksum: float | None = None
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:

@@ -7,9 +7,6 @@ from typing import Any
 from anypca._backends import Array, Backend, DType
 from anypca._backends.base import CrossSum
 
-#: Above this share of filled cells, dense BLAS forms a cross product faster than sparse code.
-DENSE_PRODUCT_FILL = 0.025
-
 
 class Sparse:
     """Compressed rows of any library. The arrays are never written to."""
@@ -118,7 +115,7 @@ def add_cross(total: CrossSum, data: Any) -> None:
     """Add ``data.T @ data`` to a running sum."""
     if not isinstance(data, Sparse):
         total.add(data)
-    elif data.values.shape[0] <= DENSE_PRODUCT_FILL * data.shape[0] * data.shape[1]:
+    elif data.values.shape[0] < data.be.dense_product_fill * data.shape[0] * data.shape[1]:
         total.add_product(data.be.densify(data.native_transpose @ data.native))
     else:
         for _, run in data.dense_runs():

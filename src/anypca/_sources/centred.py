@@ -91,7 +91,8 @@ class Centred:
         gaps = options.missing != "raise"
         # With gaps, a second pass is cheaper than the three products that one pass would need.
         rows, width = source.shape
-        trivial = source.nonzeros is None and rows * width * width < 3 * be.costs.call
+        small = source.nonzeros is None and width <= MAX_RESUMABLE
+        trivial = small and rows * width * width < 3 * be.costs.call
         scatter = trivial or (scatter and not gaps)
         found = source.statistics(Request(dtype, scatter, gaps, options.scale))
         if found.scatter is not None and width <= MAX_RESUMABLE:

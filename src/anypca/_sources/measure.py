@@ -28,7 +28,7 @@ def measure(source: Source, sample: Array | None, count: Count, request: Request
         found = _sweep(source, origin, unit, count, request)
         squares = found.squares
         near = count.weight * found.offset * found.offset <= squares
-        largest = float(squares[xp.argmax(squares)])  # NaN, if there is one.
+        largest = float(xp.max(squares))  # NaN, if there is one.
         least = float(xp.min(squares)) if request.each_column and smallest else largest
         if not surveyed and not (smallest <= least and largest <= limits.largest_square):
             surveyed, sizes = True, magnitudes(source, request.gaps)
