@@ -70,7 +70,7 @@ WORKLOADS = {
     "stack": Workload(
         lambda m: dense(256 * 196 * m, 64).reshape(-1, 196, 64), 3, "stack", (None, 3)
     ),
-    "sparse": Workload(lambda m: counts(30_000 * m, 10_000), 30, "sparse", (2, None)),
+    "sparse": Workload(lambda m: counts(30_000 * min(m, 3), 10_000), 30, "sparse", (2, None)),
     "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream", (25, None)),
 }
 SYNTHETIC = tuple(WORKLOADS)

@@ -143,7 +143,7 @@ class Moments:
             _waiting=self._waiting + other._waiting,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
-        full = rows >= 4 * _small_batch(self.n_features) or len(merged._waiting) >= _MAX_WAITING
+        full = rows >= max(2048, 2 * _small_batch(self.n_features)) or len(merged._waiting) >= _MAX_WAITING
         return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
 
     def __radd__(self, other: int) -> "Moments":

@@ -283,7 +283,8 @@ class PCA(torch.nn.Module):
             if buffer.is_meta:
                 return torch.empty_like(buffer, dtype=dtype, device=place)
             # One step at a time, because MPS has no float64 on either side of a copy.
-            return backend_at(place).adopt(buffer, backend_of(buffer)).to(dtype)
+            moved: torch.Tensor = backend_at(place).adopt(buffer, backend_of(buffer))
+            return moved.to(dtype)
 
         super()._apply(keeping_precision, recurse)  # type: ignore[no-untyped-call]
         return self

@@ -251,10 +251,18 @@ class NumPyBackend(Backend):
         return None if failed else trtri(lower, lower=1)[0]
 
     def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
-        matrix = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
-        # The constructor would copy arrays that are slices of larger ones.
-        matrix.data, matrix.indices, matrix.indptr = values, columns, starts.astype(columns.dtype)
-        return matrix
+        empty = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
+        return _holding(empty, values, columns, starts.astype(columns.dtype))
+
+    def sparse_transpose(self, matrix: Any) -> Any:
+        empty = scipy.sparse.csc_array(matrix.shape[::-1], dtype=matrix.dtype)
+        return _holding(empty, matrix.data, matrix.indices, matrix.indptr)
+
+
+def _holding(matrix: Any, values: Array, indices: Array, starts: Array) -> Any:
+    # SciPy's constructors would copy arrays that are slices of larger ones.
+    matrix.data, matrix.indices, matrix.indptr = values, indices, starts
+    return matrix
 
 
 HOST = NumPyBackend()
