@@ -1,6 +1,8 @@
 """Fill the gaps of a numeric text file, such as UCI's secom.data; fit, tabulate and rebuild it."""
 
 import argparse
+import csv
+import sys
 
 import pandas as pd
 
@@ -17,7 +19,7 @@ parser.add_argument("--encoding", default="utf-8-sig")
 arguments = parser.parse_args()
 
 try:
-    table = pd.read_csv(
+    raw = pd.read_csv(
         arguments.path,
         sep=arguments.separator,
         header=arguments.header,
@@ -26,10 +28,14 @@ try:
         skipinitialspace=True,
         engine="python",
     )
+    table = raw.dropna(how="all").dropna(how="all", axis=1)
     model = anypca.fit(table, arguments.components, missing=arguments.missing)
-except (OSError, ValueError) as error:
+except (OSError, ValueError, csv.Error) as error:
     parser.error(f"{arguments.path}: {error}")
 
+if table.shape != raw.shape:
+    rows, columns = len(raw) - len(table), raw.columns.difference(table.columns).tolist()
+    print(f"Left out as empty: {rows} rows, and the columns {columns}", file=sys.stderr)
 print(f"{len(table)} rows, {model.n_features} columns, {table.isna().sum().sum()} cells filled")
 print(model.summary())
 

@@ -57,6 +57,7 @@ def test_column_name_and_output_checks(check):
 
 @pytest.mark.only("strict", "torch", "cupy")
 def test_array_api_checks(xp, monkeypatch):
+    pytest.importorskip("sklearn", "1.9", reason="older array API checks take other arguments")
     monkeypatch.setenv("SCIPY_ARRAY_API", "1")
     namespace, device = {
         "strict": ("array_api_strict", "device1"),

@@ -71,6 +71,12 @@ def test_mnist(xp, data):
     close(xp, model.explained_variance[:3], [337853.37448176, 248167.9129318, 213324.14922991])
 
 
+def test_gasoline(xp, data):
+    spectra = np.loadtxt(data / "gasoline.csv", delimiter=",", skiprows=1)[:, -401:]
+    variances = xp.numpy(anypca.fit(xp(spectra), 3).explained_variance)
+    assert_allclose(variances, [0.04415574, 0.00689916, 0.00423165], rtol=1e-4)
+
+
 def test_kamyr(xp, data):
     X = xp(np.genfromtxt(data / "kamyr.csv", delimiter=","))
     model = anypca.fit(X, 3, missing="mean", scale=True)

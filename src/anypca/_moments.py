@@ -143,7 +143,8 @@ class Moments:
             _waiting=self._waiting + other._waiting,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
-        full = rows >= max(2048, 2 * _small_batch(self.n_features)) or len(merged._waiting) >= _MAX_WAITING
+        enough = max(2048, 2 * _small_batch(self.n_features))
+        full = rows >= enough or len(merged._waiting) >= _MAX_WAITING
         return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
 
     def __radd__(self, other: int) -> "Moments":
