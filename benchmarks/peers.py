@@ -101,9 +101,10 @@ NUMPY = {
     ),
     "faiss": Peer("faiss", faiss_fit, "smaller"),
 }
+STEPS = (2, 4, 8, 16, 24, 32)
 BATCHED = {
     "torch.linalg.svd": Peer("torch", svd_fit, "svd"),
-    **{f"pca_lowrank, {steps} steps": Peer("torch", lowrank_fit(steps)) for steps in (2, 4, 8, 16)},
+    **{f"pca_lowrank, {steps} steps": Peer("torch", lowrank_fit(steps)) for steps in STEPS},
 }
 TORCH = {
     "torch-pca covariance_eigh": Peer("torch_pca", torch_pca_fit("covariance_eigh"), "covariance"),
@@ -134,7 +135,7 @@ def operations(peer, shape):
     """Return a rough count for the peer's direct decomposition; 0 for an iteration."""
     (n, d), small = shape[-2:], min(shape[-2:])
     routes = {"svd": 6 * n * d * small + 20 * small**3, "covariance": n * d * d + 4 * d**3}
-    return (routes | {"smaller": n * d * small + 4 * small**3}).get(peer.route, 0)
+    return (routes | {"smaller": n * d * small + 40 * small**3}).get(peer.route, 0)
 
 
 @functools.cache

@@ -196,11 +196,11 @@ def main():
             show_row(rows[-1], default)
     print()
     for group in [[library] for library in devices] + [list(devices)] * (len(devices) > 1):
-        ratios = [
-            ratio(row) for row in rows if row["library"] in group and row["workload"] in SYNTHETIC
-        ]
-        if ratios:
-            print(f"Geometric mean, {' and '.join(group)}: {statistics.geometric_mean(ratios):.2f}")
+        chosen = [row for row in rows if row["library"] in group and row["workload"] in SYNTHETIC]
+        for label, left_out in (("", None), (", without tiny", "tiny")):
+            if ratios := [ratio(row) for row in chosen if row["workload"] != left_out]:
+                mean = statistics.geometric_mean(ratios)
+                print(f"Geometric mean, {' and '.join(group)}{label}: {mean:.2f}")
     print()
     for title, ours, theirs, device in extras(names, devices, factor):
         mine, other = best(ours, device), best(theirs, device)

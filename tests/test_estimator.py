@@ -196,3 +196,29 @@ def test_partial_fit_after_fit_is_exact_or_refused():
     assert_promise(pca.model_, X, scale=True, one_pass=True)
     with pytest.raises(ValueError, match="Pass the first rows to partial_fit"):
         PCA(2).fit(X.T).partial_fit(X.T)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_grid_search_does_not_prefer_the_degenerate_model(dtype):
+    X = (normal(50, 3) @ normal(3, 100, seed=1) + normal(50, 100, seed=2)).astype(dtype)
+    search = GridSearchCV(PCA(), {"n_components": [1, 2, 3, 10, None]}).fit(X)
+    assert search.best_params_ == {"n_components": 3}
+
+
+def test_a_subclass_may_override_fit():
+    class Logged(PCA):
+        def fit(self, X, y=None):
+            return super().fit(X)
+
+    assert Logged(2).fit_transform(normal(9, 4)).shape == (9, 2)
+
+
+def test_changes_after_the_fit_reach_transform_as_in_scikit_learn():
+    X, results = decaying(60, 5), []
+    for fitted in (PCA(3).fit(X), sklearn.decomposition.PCA(3).fit(X)):
+        whitened = fitted.set_params(whiten=True).transform(X)
+        fitted.explained_variance_ += 10
+        damped = fitted.transform(X)
+        fitted.components_ = fitted.components_[:2]
+        results.append(np.hstack([whitened, damped, fitted.set_params(whiten=False).transform(X)]))
+    assert_allclose(*results, atol=1e-9)

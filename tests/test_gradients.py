@@ -162,6 +162,62 @@ def test_full_graph_compile(xp):
     torch.testing.assert_close(compiled(x), model.transform(x))
 
 
+@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.parametrize("tracked", [False, True])
+def test_compiles_for_changing_batch_sizes(xp, tracked):
+    torch.compiler.reset()
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    for rows in (20, 17, 4):
+        x = xp(decaying(rows, 6)).requires_grad_(tracked)
+        torch.testing.assert_close(compiled(x), loss(x))
+
+
+@pytest.mark.only("torch-native", "torch-cuda")
+def test_a_gradient_passes_through_a_compiled_vmap(xp):
+    stack = xp(normal(3, 12, 5)).requires_grad_()
+    compiled = torch.compile(
+        lambda x: torch.vmap(loss)(x).sum(), fullgraph=True, backend="aot_eager"
+    )
+    torch.testing.assert_close(*(torch.autograd.grad(f(stack), stack) for f in (compiled, loss)))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_under_a_trace_a_bad_cell_spreads_to_its_own_result(xp, bad):
+    stack = xp(normal(2, 9, 4))
+    stack[1, 3, 2] = bad
+    models = torch.vmap(lambda x: anypca.fit(x, 2))(stack)
+    for array in (models.components, models.explained_variance, models.explained_variance_ratio):
+        assert array[0].isfinite().all()
+        assert array[1].isnan().all()
+
+
+@pytest.mark.parametrize("size", [1e-22, 1e25])
+@pytest.mark.parametrize("options", [{"whiten": True}, {"scale": True}], ids=str)
+def test_gradients_at_any_magnitude(xp, size, options):
+    def gradient(x):
+        scores = anypca.fit(x.requires_grad_(), 3, **options).transform(x)
+        return torch.autograd.grad(scores.pow(4).mean(), x)[0].double() * size
+
+    x = xp(decaying(40, 8) * size, "float32")
+    expected = gradient(x.double())
+    assert (gradient(x) - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_forward_mode_passes_through_transform(xp):
+    x, forward = xp(normal(9, 4)), torch.autograd.forward_ad
+    model = anypca.fit(x, 2)
+    with forward.dual_level():
+        tangent = forward.unpack_dual(model.transform(forward.make_dual(x, x))).tangent
+    torch.testing.assert_close(tangent, x @ model.components.T)
+
+
+def test_an_attribute_read_without_gradients_keeps_its_graph(xp):
+    fitted = anypca.PCA(2).fit(xp(normal(9, 4)).requires_grad_())
+    with torch.no_grad():
+        assert not fitted.explained_variance_.requires_grad
+    assert fitted.explained_variance_.requires_grad
+
+
 def test_to_keeps_the_graph(xp):
     x = xp(normal(9, 4), "float32").requires_grad_()
     anypca.fit(x, 4).to(x.double()).explained_variance.sum().backward()

@@ -14,6 +14,7 @@ from reference import assert_promise, decaying, normal
 import anypca
 
 torch = pytest.importorskip("torch")
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 assert_close = torch.testing.assert_close
 pytestmark = pytest.mark.only("torch")
 
@@ -126,6 +127,21 @@ def test_a_released_state_dict_still_loads(xp, layer):
     assert_close(pca.eval()(xp([[6.0, 8.0]])), xp([[1.0]]))
     pca.train()(xp([[9.0, 12.0]]))
     assert_allclose(xp.numpy(pca.model.mean), [4.5, 6])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_counts_a_batch_once(xp, reentrant):
+    plain, repeated = (anypca.nn.PCA(8, 3, momentum=0.5, device=xp.device) for _ in range(2))
+    for seed in range(2):
+        x, y = (xp(decaying(30, 8, seed=seed)).requires_grad_() for _ in range(2))
+        plain(x).square().sum().backward()
+        checkpoint(repeated, y, use_reentrant=reentrant).square().sum().backward()
+    assert_close(y.grad, x.grad)
+    assert_close(repeated.state_dict(), plain.state_dict())
+
+
+def test_buffers_can_be_shared_between_processes(xp):
+    assert anypca.nn.PCA(8, 3).share_memory().running_scatter.is_shared()
 
 
 @pytest.mark.parametrize("whiten", [False, True, "zca"])

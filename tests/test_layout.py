@@ -16,7 +16,8 @@ from anypca._backends.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    *("_precision", "_options", "_backends", "_statistics", "_sources", "_moments", "_solvers"),
+    *("_precision", "_options", "_backends", "_at_zero", "_statistics", "_sources"),
+    *("_moments", "_solvers"),
     *("_rank", "_arrays", "_projection", "_rows", "_density", "_analysis", "_summary", "_storage"),
     *("_model", "_fit", "_running", "_estimator", "nn", "plot", "__init__"),
 ]

@@ -72,7 +72,7 @@ def test_mnist(xp, data):
 
 
 def test_gasoline(xp, data):
-    spectra = np.loadtxt(data / "gasoline.csv", delimiter=",", skiprows=1)[:, -401:]
+    spectra = np.loadtxt(data / "gasoline.csv", delimiter=",", skiprows=1, usecols=range(2, 403))
     variances = xp.numpy(anypca.fit(xp(spectra), 3).explained_variance)
     assert_allclose(variances, [0.04415574, 0.00689916, 0.00423165], rtol=1e-4)
 
@@ -117,3 +117,10 @@ def test_penguins(data, library):
     sizes = raw[["Culmen Length (mm)", "Culmen Depth (mm)", "Flipper Length (mm)", "Body Mass (g)"]]
     model = anypca.fit(sizes.drop_nulls() if library == "polars" else sizes.dropna(), scale=True)
     assert_allclose(model.deviations, [1.6594442, 0.8789293, 0.6043475, 0.3293816], atol=1e-7)
+
+
+def test_em_does_not_blow_up_nearly_empty_columns(data):
+    model = anypca.fit(np.loadtxt(data / "secom.data"), 2, missing="em", scale=True)
+    assert model.report.converged
+    assert model.explained_variance[0] < 100
+    assert model.cos2().sum(axis=1).max() < 1 + 1e-9

@@ -58,6 +58,13 @@ def test_a_large_stack_is_fitted_in_pieces(xp, dtype, shape):
         anypca.fit(xp(stack), 3)
 
 
+@pytest.mark.parametrize("seed", [5, 9])
+def test_repeated_rows_leave_no_false_component(xp, seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(4, 40)).astype("float32")[rng.integers(0, 4, 30_000)]
+    assert_promise(one_of(anypca.fit(xp(X[None]), 6), 0), X, xp)
+
+
 def test_an_empty_stack(xp):
     assert anypca.fit(xp(np.zeros((0, 5, 4))), 2).components.shape == (0, 2, 4)
 

@@ -115,3 +115,14 @@ def test_the_estimator_goes_by_position_and_returns_arrays(table):
     assert type(pca.transform(table)) is np.ndarray
     with pytest.raises(ValueError, match="same order"):
         pca.transform(table[["b", "a", "c"]])
+
+
+def test_a_labelled_row_is_matched_by_name():
+    table = pd.DataFrame({"a": [1.0, 2, 4, 8], "b": [3, 1, 3, 1]})
+    model = anypca.fit(table)
+    assert_allclose(model.transform(table.iloc[0][::-1]), model.transform(table).iloc[0])
+
+
+def test_outliers_of_an_arrow_table():
+    table = pytest.importorskip("pyarrow").table({"a": [1.0, 2, 4, 8], "b": [3.0, 1, 3, 1]})
+    assert anypca.fit(table, 1).outliers(table, 0.001).flagged.to_pylist() == [False] * 4

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import scipy.special
 
 from anypca._arrays import ModelArrays
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
 from anypca._projection import Projection
-from anypca._sources.whole import safe_inverse
 
 
 class Outliers(NamedTuple):
@@ -20,17 +20,15 @@ class Outliers(NamedTuple):
         Hotelling's T², and the squared residual in scaled units.
     t2_limit, q_limit : float
         Each is exceeded by about `alpha` of the rows like those of the fit.
+    flagged : array or series of shape (n,)
+        Whether the row is above either limit.
     """
 
     t2: Any
     q: Any
     t2_limit: float
     q_limit: float
-
-    @property
-    def flagged(self) -> Any:
-        """Whether each row is above either limit."""
-        return (self.t2 > self.t2_limit) | (self.q > self.q_limit)
+    flagged: Any
 
 
 def refuse_stack(model: ModelArrays, feature: str) -> None:
@@ -53,12 +51,15 @@ def correlations(model: ModelArrays) -> Array:
         sizes = xp.hypot(
             sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1))
         )
-    return loadings(model) * safe_inverse(xp, sizes / model.scale)[..., None]
+    table, sizes = loadings(model), sizes / model.scale
+    if model.missing == "em":  # The estimated cells can vary more than the observed ones.
+        sizes = xp.maximum(sizes, xp.linalg.vector_norm(table, axis=-1))
+    return table * safe_inverse(xp, sizes)[..., None]
 
 
 def standard_scores(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
     scores, _ = projection.scores(data, first, projection.plain, bulk)
-    return scores * safe_inverse(projection.be.xp, projection.deviations)
+    return scores * projection.inverse(projection.deviations)
 
 
 def row_contributions(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
@@ -67,13 +68,8 @@ def row_contributions(projection: Projection, data: Any, first: int, bulk: bool)
     )
 
 
-def _size(model: ModelArrays) -> Array:
-    """Return a length on the scale of the data, to divide by before squaring."""
-    return model._xp.sum(model.deviations[..., :1], axis=-1) + model.leftover
-
-
 def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp, size = projection.be.xp, _size(projection.model)
+    xp, size = projection.be.xp, projection.model._size
     scores, across = projection.split(data, first, size)
     squares = (scores * safe_inverse(xp, projection.as_row(size[..., None], projection.dtype))) ** 2
     return squares * safe_inverse(xp, xp.sum(squares, axis=-1) + across)[..., None]
@@ -100,7 +96,7 @@ def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float]:
     )
     q = float(be.detach(model.leftover)) ** 2 / dof * scipy.special.chdtri(dof, alpha)
     # With nothing left out, Q is rounding error, which must not be flagged.
-    reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * _size(model)
+    reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * model._size
     rounding = 4 * be.precision(model.components.dtype).eps * float(be.detach(reach))
     return float(t2), max(float(q), model.n_features * rounding * rounding)
 
@@ -109,7 +105,7 @@ def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:
     """Return the k x k rotation of Kaiser (1958), ordered by variance and with positive sums."""
     refuse_stack(model, "varimax")
     be, xp, count = backend_of(model.components), model._xp, model.n_components
-    table = be.cast(be.detach(loadings(model)), be.wide) * safe_inverse(xp, be.detach(_size(model)))
+    table = be.cast(be.detach(loadings(model)), be.wide) * safe_inverse(xp, be.detach(model._size))
     rotation = be.eye(count, be.wide)
     if count < 2:
         return be.cast(rotation, model.components.dtype)

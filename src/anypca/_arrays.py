@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
 from anypca._options import Whiten
 from anypca._solvers.solution import Report
-from anypca._sources.whole import safe_inverse
 
 FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
@@ -45,6 +45,11 @@ class ModelArrays:
     @property
     def _xp(self) -> Any:
         return backend_of(self.components).xp
+
+    @property
+    def _size(self) -> Array:
+        """A length on the scale of the data, to divide by before squaring."""
+        return self.leftover + (self.deviations[..., 0] if self.n_components else 0.0)
 
     @property
     def n_components(self) -> int:

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from anypca._arrays import ModelArrays
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
 from anypca._moments import MAX_SQUARE
 from anypca._projection import Projection
-from anypca._sources.whole import safe_inverse
 
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
@@ -22,9 +22,26 @@ def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) ->
         + (model.n_features - model.n_components) * log_width(model.noise_deviation)
         + xp.sum(xp.log(model.scale), axis=-1)
     )
-    scores, across = projection.split(data, first, model.noise_deviation)
+    # Without noise, a row off the support gets a very low score, or such a model would beat all.
+    noisy, width = model.noise_deviation > 0, _support_width(projection)
+    scores, across = projection.split(data, first, xp.where(noisy, model.noise_deviation, width))
+    per_width = projection.as_row(safe_inverse(xp, width)[..., None], projection.dtype)
+    off = across + projection.be.row_squares(
+        scores * xp.where(projection.deviations > 0, xp.zeros_like(per_width), per_width)
+    )
+    across = xp.where(
+        noisy[..., None] if noisy.ndim else noisy, across, xp.where(off > 1, off - 1, 0.0)
+    )
     along = projection.mahalanobis(scores)
     return -0.5 * (along + across) - (volume[..., None] if volume.ndim else volume)
+
+
+def _support_width(projection: Projection) -> Array:
+    """Return how far from the support a row may lie through rounding alone."""
+    be, xp, model = projection.be, projection.be.xp, projection.model
+    eps = max(be.precision(dtype).eps for dtype in (projection.dtype, model.components.dtype))
+    reach = xp.max(xp.abs(model.mean / model.scale), axis=-1) * math.sqrt(model.n_features)
+    return be.detach(eps ** (1 / 3) * model._size + 4 * eps * reach)
 
 
 def covariance(model: ModelArrays, inverse: bool) -> Array:

@@ -19,8 +19,12 @@ from anypca._sources.inputs import is_plain_matrix, positional, refuse_non_matri
 
 #: "full" asks for the exact answer, which "auto" gives sooner.
 _THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
-#: Programs flip, rotate or replace these attributes, and expect `transform` to follow.
-_EDITABLE = {"components_": "components", "mean_": "mean"}
+#: Programs flip, cut or replace these attributes, and expect `transform` to follow.
+_EDITABLE = {
+    "components_": "components",
+    "mean_": "mean",
+    "explained_variance_": "explained_variance",
+}
 
 
 @dataclass(slots=True)
@@ -44,9 +48,11 @@ class _FromModel:
     def __get__(self, estimator: "PCA | None", owner: type) -> Any:
         if estimator is None:
             return self
-        value = getattr(estimator.model_, self.source)
-        with backend_of(value).guard():
-            estimator.__dict__[self.name] = value = value * 1
+        model = estimator.model_
+        be, value = backend_of(model.components), getattr(model, self.source)
+        if not be.has_graph(model.components):  # A copy made under `no_grad` would lose the graph.
+            with be.guard():
+                estimator.__dict__[self.name] = value = value * 1
         return value
 
 
@@ -217,6 +223,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         for name, source in _EDITABLE.items():
             if name in state:
                 model = model._edited(source, state[name])
+        if self.whiten != model.whiten:
+            model = model._with(whiten=Options(whiten=self.whiten).whiten)
         return model
 
     def _checked(self, X: Any) -> Any:
@@ -243,7 +251,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
         """Fit the model and project the same rows."""
-        return self.fit(X, sample_weight=sample_weight).model_.transform(positional(X))
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
+        return self.model_.transform(positional(X))
 
     def inverse_transform(self, X: Any) -> Array:
         """Rebuild rows from their scores."""

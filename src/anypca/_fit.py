@@ -140,9 +140,9 @@ def _model(
     )
     if home is not be:
         fields |= {name: home.adopt(fields[name], be) for name in ARRAYS}
-    whiten = "zca" if options.whiten == "zca" else bool(options.whiten)
-    fields |= {"centered": bool(options.center), "scaled": bool(options.scale), "whiten": whiten}
-    fields |= {"missing": options.missing, "feature_names": names, "table_library": library}
+    fields |= {"centered": bool(options.center), "scaled": bool(options.scale)}
+    fields |= {"whiten": options.whiten, "missing": options.missing}
+    fields |= {"feature_names": names, "table_library": library}
     model = assemble(fields)
     if not isinstance(options.n_components, str):
         return model

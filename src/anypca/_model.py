@@ -8,6 +8,7 @@ from typing import Any
 from anypca import _analysis, _density, _storage
 from anypca._analysis import Outliers
 from anypca._arrays import FACTS, ModelArrays
+from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend, backend_at, backend_of
 from anypca._options import Options
 from anypca._projection import Projection
@@ -15,7 +16,6 @@ from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, ov
 from anypca._solvers.solution import ARRAYS
 from anypca._solvers.spectrum import Wanted
 from anypca._sources.inputs import is_plain_matrix
-from anypca._sources.whole import safe_inverse, safe_root
 from anypca._summary import Summary, summarise
 
 
@@ -61,20 +61,25 @@ class PCAModel(ModelArrays):
         return assemble({name: getattr(self, name) for name in ARRAYS + FACTS} | changes)
 
     def _edited(self, name: str, value: Array) -> "PCAModel":
-        """Return the model with `value` as its "components" or "mean"; itself if it has them."""
+        """Return the model with these "components", "mean" or "explained_variance"."""
+        if name == "components" and value.shape[0] < self.n_components:
+            return self.truncate(value.shape[0])._edited(name, value)
         be, present = backend_of(self.components), getattr(self, name)
+        value = value[: self.n_components] if name == "explained_variance" else value
         if value.shape != present.shape:
             raise ValueError(
-                f"The {name} of this model must keep the shape {tuple(present.shape)}. "
-                "For fewer components, fit again or use model_.truncate."
+                f"{name}_ must keep the shape {tuple(present.shape)}. To keep fewer components, "
+                "cut components_; for more, fit again."
             )
         with be.guard():
             if be.is_traced(value) or be.all(value == present):
                 return self
             value = be.cast(value * 1, present.dtype)
-        return self._with(
-            **{"column_mean": value, "centered": True} if name == "mean" else {name: value}
-        )
+            if name == "explained_variance":
+                return self._with(deviations=be.xp.sqrt(value))
+        if name == "mean":
+            return self._with(column_mean=value, centered=True)
+        return self._with(components=value)
 
     def _score_names(self) -> tuple[str, ...] | None:
         return self.feature_names if self.whiten == "zca" else component_names(self.n_components)
@@ -151,7 +156,8 @@ class PCAModel(ModelArrays):
     def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA, without a d x d matrix.
 
-        Where the model has null directions, the density is that on its support.
+        Where the model has null directions, the density is that on its support, and a row off the
+        support gets a very low score.
 
         Examples
         --------
@@ -369,9 +375,11 @@ class PCAModel(ModelArrays):
         with backend_of(self.components).guard():
             limits = _analysis.control_limits(self, alpha)
         both, given = over_rows(self, _analysis.t2_and_q, X, narrow=False)
-        return Outliers(
-            labelled(both[..., 0], given, X, "t2"), labelled(both[..., 1], given, X, "q"), *limits
-        )
+        with given.home.guard():
+            columns = {"t2": both[..., 0], "q": both[..., 1]}
+            columns["flagged"] = (columns["t2"] > limits[0]) | (columns["q"] > limits[1])
+        t2, q, flagged = (labelled(values, given, X, name) for name, values in columns.items())
+        return Outliers(t2, q, *limits, flagged)
 
 
 def assemble(fields: dict[str, Any]) -> PCAModel:

@@ -60,6 +60,7 @@ class Options:
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
             raise ValueError(f"tol must be None or a number from 0 up; got {self.tol!r}.")
         check_whole("seed", self.seed)
+        self.whiten = "zca" if self.whiten == "zca" else bool(self.whiten)
         wanted = self.n_components
         if is_whole(wanted) and wanted >= 0:
             self.n_components = int(wanted)

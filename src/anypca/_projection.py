@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any
 
 from anypca._arrays import ModelArrays
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, DType
 from anypca._solvers import em
 from anypca._sources.cells import Sparse, cast, filled, mapped, shifted
 from anypca._sources.faults import refuse_bad_cells
-from anypca._sources.whole import safe_inverse
 
 
 class Projection:
@@ -21,10 +21,15 @@ class Projection:
         self.mean, self.scale = self.as_row(model.mean, None), self.as_row(model.scale, dtype)
         self.deviations = self.as_row(model.deviations, dtype)
         self.origin = be.cast(self.mean, dtype)
-        self.plain = (self.axes / self.scale if model.scaled else self.axes).mT
+        self.plain = (self.axes * self.inverse(self.scale) if model.scaled else self.axes).mT
         self.weights = self.plain
         if model.whiten:
-            self.weights = self.plain * safe_inverse(be.xp, self.deviations)
+            self.weights = self.plain * self.inverse(self.deviations)
+
+    def inverse(self, sizes: Array) -> Array:
+        """Return 1 / sizes and 0 for 0, with a gradient that forms no square to overflow."""
+        be, fixed = self.be, safe_inverse(self.be.xp, self.be.detach(sizes))
+        return fixed * safe_inverse(be.xp, sizes * fixed) if be.tracks_gradient(sizes) else fixed
 
     def as_row(self, vector: Array, dtype: DType | None) -> Array:
         """Shape one vector per model so that it broadcasts over that model's rows."""
@@ -125,7 +130,7 @@ class Projection:
 
     def mahalanobis(self, scores: Array) -> Array:
         """Return the squared length of unwhitened scores, in standard deviations."""
-        white = scores * safe_inverse(self.be.xp, self.deviations)
+        white = scores * self.inverse(self.deviations)
         return self.be.row_squares(white)
 
     def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:

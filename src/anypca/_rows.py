@@ -111,29 +111,30 @@ def _by_blocks(
     progress: bool,
 ) -> Any:
     be, shape = given.be, given.data.shape
-    if len(shape) != 2 and given.kind == "array" and out is None:
+    if len(shape) != 2 and out is not None:
+        raise ValueError(f"out= needs 2D input, not shape {tuple(shape)}. Reshape it to rows.")
+    if len(shape) != 2 and given.kind == "array":
         given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
     source = as_source(given)
     source.progress, walk = progress, Walk(source.dtype, math.prod(projection.axes.shape))
 
+    receiver = be if out is None or given.kind == "dask" else backend_of(out)
+
     def on_block(block: Block) -> Array:
-        return be.cast(function(projection, block.data, block.rows.start, True), dtype)
+        result = be.cast(function(projection, block.data, block.rows.start, True), dtype)
+        return receiver.adopt(result, be)
 
     like = be.cast(
         function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype
     )
     like, expected = like[:0, ...], (*shape[:-1], *like.shape[1:])
-    if out is not None:
-        floating = backend_of(out).is_floating(out.dtype)
-        if tuple(out.shape) != expected or not floating:
-            raise ValueError(
-                f"out must be a floating-point array of shape {expected}, "
-                f"not {out.dtype} of shape {tuple(out.shape)}."
-            )
-        if be is not given.home and not backend_of(out).is_plain:
-            return source.map_rows(
-                lambda block: given.home.from_numpy(on_block(block)), like, walk, out
-            )
+    if out is not None and not (
+        tuple(out.shape) == expected and backend_of(out).is_floating(out.dtype)
+    ):
+        raise ValueError(
+            f"out must be a floating-point array of shape {expected}, "
+            f"not {out.dtype} of shape {tuple(out.shape)}."
+        )
     if not source.shape[0]:
         return like if out is None else out
     result = source.map_rows(on_block, like, walk, out)

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
 from anypca import _running
 from anypca._backends import Array, backend_at, backend_of
@@ -20,6 +21,7 @@ from anypca._statistics import Count, Statistics
 
 __all__ = ["PCA"]
 
+_TRACKER = ModuleTracker()
 _REPORT = Report("covariance", "the layer holds running moments", 1)
 
 
@@ -199,6 +201,8 @@ class PCA(torch.nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _learn(self, x: torch.Tensor, mask: torch.Tensor | None) -> None:
+        if _TRACKER.is_bw:  # Activation checkpointing is repeating a batch that has been counted.
+            return
         batch = _running.of_batch(x.reshape(-1, self.n_features) if mask is None else x[mask])
         shared = dist.is_available() and dist.is_initialized()
         if shared:
@@ -280,6 +284,8 @@ class PCA(torch.nn.Module):
                 return fn(buffer)
             place = fn(buffer.new_empty(0, dtype=torch.float32)).device
             dtype = backend_at(place).wide if buffer.is_floating_point() else buffer.dtype
+            if dtype == buffer.dtype == fn(buffer.new_empty(0, dtype=dtype)).dtype:
+                return fn(buffer)
             if buffer.is_meta:
                 return torch.empty_like(buffer, dtype=dtype, device=place)
             # One step at a time, because MPS has no float64 on either side of a copy.

@@ -198,6 +198,10 @@ class Backend:
     def tracks_gradient(self, x: Array) -> bool:
         return False
 
+    def has_graph(self, x: Array) -> bool:
+        """Tell whether `x` came from a computation with gradients, even if those are off now."""
+        return False
+
     def detach(self, x: Array) -> Array:
         return x
 

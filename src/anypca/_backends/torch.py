@@ -11,6 +11,7 @@ import array_api_compat.torch
 import numpy as np
 import torch
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 from torch.utils import _pytree
 
 from anypca._backends.base import Array, Backend, DType, Pullback
@@ -88,18 +89,18 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 class _WithGradient(torch.autograd.Function):
-    """Copies of the first `count` tensors, as functions of `x`. The others are constants."""
+    """Copies of `arrays`, as functions of `x`."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Array, pullback: Pullback, count: int, *tensors: Array) -> tuple[Array, ...]:
-        return tuple(tensor.clone() for tensor in tensors[:count])
+    def forward(x: Array, pullback: Pullback, arrays: Any, constants: Any) -> tuple[Array, ...]:
+        return tuple(array.clone() for array in arrays)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        x, ctx.pullback, count, *tensors = inputs
-        ctx.save_for_backward(x, *tensors[count:])
+        x, ctx.pullback, _, constants = inputs
+        ctx.save_for_backward(x, *constants)
         ctx.set_materialize_grads(False)
 
     @staticmethod
@@ -107,10 +108,9 @@ class _WithGradient(torch.autograd.Function):
         x, *constants = ctx.saved_tensors
         with TorchBackend(x.device).guard():
             gradient = ctx.pullback(constants, gradients)
-        # Compiled graphs refuse a second derivative themselves.
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if torch.is_grad_enabled():
             gradient = gradient + _no_second_derivative(x)
-        return gradient, *[None] * (2 + len(gradients) + len(constants))
+        return gradient, None, None, None
 
 
 _no_second_derivative: Any = _NoSecondDerivative.apply
@@ -162,7 +162,7 @@ class TorchBackend(Backend):
 
     def host_view(self, x: Array) -> Array | None:
         # Torch has neither a one-triangle product nor a top-k eigensolver: half the speed.
-        if self.device.type != "cpu" or self.is_traced(x) or self.tracks_gradient(x):
+        if self.device.type != "cpu" or self.tracks_gradient(x):
             return None
         if x.dtype == torch.bfloat16:
             return _Bfloat16View(x.detach()) if x.ndim == 2 else None
@@ -183,7 +183,12 @@ class TorchBackend(Backend):
         )
 
     def tracks_gradient(self, x: Array) -> bool:
-        return self.is_traced(x) or bool(x.requires_grad and torch.is_grad_enabled())
+        if self.is_traced(x) or (x.requires_grad and torch.is_grad_enabled()):
+            return True
+        return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+
+    def has_graph(self, x: Array) -> bool:
+        return bool(x.requires_grad)
 
     def detach(self, x: Array) -> Array:
         return x.detach()
@@ -191,7 +196,11 @@ class TorchBackend(Backend):
     def with_gradient(
         self, arrays: Sequence[Array], x: Array, pullback: Pullback, constants: Sequence[Array]
     ) -> Sequence[Array]:
-        return list(_with_gradient(x, pullback, len(arrays), *arrays, *constants))
+        if not torch.compiler.is_compiling():
+            return list(_with_gradient(x, pullback, tuple(arrays), tuple(constants)))
+        # Compiling drops a custom backward inside `vmap`. So add zeros with the same derivative.
+        pushforward = torch.func.vjp(lambda *each: pullback(constants, each), *arrays)[1]
+        return [a + zero for a, zero in zip(arrays, pushforward(x - x.detach()), strict=True)]
 
     def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
         if torch.compiler.is_compiling() or cls in _pytree.SUPPORTED_NODES:
@@ -242,6 +251,8 @@ class TorchBackend(Backend):
             raise ValueError(
                 "Sparse tensors have no gradient here; pass X.detach() or X.to_dense()."
             )
+        if matrix.dense_dim():
+            raise ValueError("This sparse tensor has dense rows; pass X.to_dense().")
         with _no_beta_warning():
             matrix = matrix.detach()
             if matrix.layout != torch.sparse_csr:

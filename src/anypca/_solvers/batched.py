@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
+from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._solvers.gradient import attached
 from anypca._solvers.orthogonal import null_directions
 from anypca._solvers.solution import ARRAYS, Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Wanted
-from anypca._sources.whole import Stack, Whole, safe_inverse, safe_root
+from anypca._sources.whole import Stack, Whole
 
 _REASON = "stacks, gradients and traced code hold the centred matrix whole"
 
@@ -74,7 +75,7 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
     elif found.solver == "gram":  # Rounding leaks large components into small ones.
         axes = _orthonormal(be, axes)
     return Solution(
-        axes,
+        axes + be.cast(0 * whole.gain, axes.dtype) if whole.stack.traced else axes,
         kept * whole.gain[..., 0, :],
         xp.sqrt(xp.where(real, leftover, 0.0)) * whole.gain[..., 0, 0],
         dof,
@@ -88,17 +89,17 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
 def _decompose(whole: Whole, count: int, complete: bool) -> _Decomposed:
     """Take the cheapest of float32 products, float64 products and an SVD that is accurate."""
     be, options = whole.be, whole.options
-    size, length = sorted(whole.z.shape[-2:])
+    size, length = min(whole.z.shape[-2:]), max(whole.z.shape[-2:])
     short = whole.z.dtype != be.wide and length <= be.float32_run and count < size
     for dtype in (whole.z.dtype, be.wide) if short else (be.wide,):
         safe = dtype != whole.dtype
         if options.solver == "svd" or (whole.stack.traced and not safe):
             break
         partial = not (complete or safe) and options.fixed_count
-        found = _through_product(whole, be.cast(whole.z, dtype), min(count, size), partial, safe)
+        found = _through_product(whole, whole.z_as(dtype), min(count, size), partial, safe)
         if found is not None:
             return found
-    values, vectors = be.svd(be.cast(whole.z, be.wide))
+    values, vectors = be.svd(whole.z_as(be.wide))
     return _Decomposed("svd", _above_floor(whole, values), vectors)
 
 

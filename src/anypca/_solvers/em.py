@@ -8,15 +8,17 @@ scores after each step (parameter expansion) removes plain EM's slow drift in sc
 import math
 from typing import NamedTuple
 
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._solvers.spectrum import Spectrum
 from anypca._sources.base import Block, Walk, accumulate
 from anypca._sources.centred import Centred
-from anypca._sources.whole import safe_inverse
 
 MAX_ITERATIONS = 500
 DEFAULT_TOL = 1e-4
+#: The most variance that the components may give a column, beside that of its observed cells.
+MAX_INFLATION = 2.0
 
 
 class Factors(NamedTuple):
@@ -130,13 +132,21 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
     design = xp.reshape(design, (width, count, count))
     design = design + 1e-3 * least_noise(be) * be.eye(count, be.wide)
     slopes = xp.linalg.solve(design, cross[:, :, None])[:, :, 0]
-    unexplained = squares - sums * sums / present - xp.sum(slopes * cross, axis=1)
-    noise = max(float(xp.sum(unexplained) / xp.sum(present)), floor)
-    # Make the scores standard again.
     mean_score = overall[count * count :]
     covariance = (
         xp.reshape(overall[: count * count], (count, count)) - mean_score[:, None] * mean_score
     )
+    # A column seen only in rows with small scores must not be extrapolated without bound.
+    observed, modelled = (
+        squares - sums * sums / present,
+        xp.sum(slopes @ covariance * slopes, axis=1),
+    )
+    excess = modelled * present * safe_inverse(xp, MAX_INFLATION * xp.abs(observed))
+    shrink = xp.where(excess > 1, excess, 1.0) ** -0.5
+    unexplained = observed - shrink * (2 - shrink) * xp.sum(slopes * cross, axis=1)
+    noise = max(float(xp.sum(unexplained) / xp.sum(present)), floor)
+    slopes = slopes * shrink[:, None]
+    # Make the scores standard again.
     mean = factors.mean + sums / present + xp.sum(slopes * (mean_score - centre), axis=1)
     loadings = (slopes @ xp.linalg.cholesky(covariance)).T
     first, second = float(misfits[0]), float(misfits[1])

@@ -7,9 +7,10 @@ gradient of the data, in array API calls, so it serves any autodiff and can be v
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, backend_of
 from anypca._solvers.solution import Solution
-from anypca._sources.whole import Whole, capped, safe_inverse
+from anypca._sources.whole import Whole, capped
 
 _VARYING = ("components", "deviations", "leftover", "column_mean", "column_std")
 

@@ -60,10 +60,12 @@ class BatchSource(Chunked):
     has_columns = False
 
     def __init__(self, be: Backend, batches: Iterable[Any], first: Input, weights: Any) -> None:
-        single = first.be.working_dtype(first.data.dtype) == first.be.xp.float32
-        dtype: DType = be.xp.float32 if single else be.wide
         self.batches, self.names, self.passes = batches, first.names, 1
-        rows = sum(length_of(batch) for batch, _, _ in weighted_batches(batches, None))
+        rows, single = 0, True
+        for batch, _, _ in weighted_batches(batches, None):
+            given, rows = open_batch(batch, self.names), rows + length_of(batch)
+            single &= given.be.working_dtype(given.data.dtype) == given.be.xp.float32
+        dtype: DType = be.xp.float32 if single else be.wide
         with be.guard():
             weights = checked_weights(be, weights, rows)
             super().__init__(be, (rows, first.data.shape[1]), dtype, weights)

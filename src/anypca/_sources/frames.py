@@ -18,8 +18,8 @@ def read_frame(table: Any, wanted: tuple[str, ...] | None) -> tuple[Array, tuple
     """Return a table's numbers, column names and library, its columns in the order `wanted`."""
     if not nw.dependencies.is_into_dataframe(table):
         raise TypeError(
-            f"A {type(table).__name__} is not a table in memory. Collect it first, or pass a "
-            "Dask array, or batches to fit_batches."
+            f"This {type(table).__name__} of {type(table).__module__.partition('.')[0]} is not in "
+            "memory. Collect or compute it first, or pass a Dask array, or batches to fit_batches."
         )
     pandas = nw.dependencies.is_pandas_dataframe(table)
     labels = table.columns.tolist() if pandas else getattr(table, "column_names", table.columns)

@@ -35,6 +35,8 @@ def open_input(X: Any, names: tuple[str, ...] | None = None, *, view: bool = Tru
 
         values, found, library = read_frame(X, names)
         return Input(values, "array", HOST, HOST, values.dtype, found, library)
+    if names and is_a(X, "pandas", "Series") and sorted(map(str, X.index)) == sorted(names):
+        return open_input(open_input(X.to_frame().T, names).data[0])
     if is_a(X, "dask.array", "Array"):
         chunk = open_input(X._meta, view=False)
         return Input(X, "dask", chunk.be, chunk.home, X.dtype)
@@ -78,6 +80,8 @@ def _is_sparse(X: Any) -> bool:
 def _as_numpy(X: Any) -> Array:
     if hasattr(X, "__next__") or is_a(X, "torch.utils.data", "DataLoader"):
         raise TypeError("To fit batches from a generator or a DataLoader, call anypca.fit_batches.")
+    if isinstance(X, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in X):
+        X = np.ma.asarray(X)
     array = np.asarray(X)
     if array.dtype == object:
         try:

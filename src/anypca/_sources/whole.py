@@ -3,22 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
+from anypca._at_zero import safe_inverse
 from anypca._backends import HOST, Array, Backend
 from anypca._options import Options
 from anypca._sources.faults import power_of_two, refuse_bad_cells, refuse_empty_columns
 from anypca._sources.inputs import refuse_non_matrix
 from anypca._sources.weights import checked_weights, count_of, refuse_too_few
 from anypca._statistics import Count
-
-
-def safe_root(xp: Any, square: Array) -> Array:
-    """Return the square root, with a gradient of 0 at 0."""
-    return xp.where(square > 0, xp.sqrt(xp.where(square > 0, square, 1.0)), 0.0)
-
-
-def safe_inverse(xp: Any, value: Array) -> Array:
-    """Return 1 / value, and 0 for 0."""
-    return xp.where(value != 0, 1 / xp.where(value != 0, value, 1.0), 0.0)
 
 
 class Stack(NamedTuple):
@@ -152,6 +143,15 @@ class Whole:
         self.z = z * capped(be, self.factor, z.dtype)
         if shares is not None:
             self.z *= be.cast(xp.sqrt(shares), z.dtype)
+        if self.stack.traced:  # A bad cell cannot be refused, so its NaN goes around the solver.
+            bad = ~xp.all(xp.isfinite(self.std), axis=-1, keepdims=True)
+            self.z, self.gain = xp.where(bad, 0.0, self.z), xp.where(bad, math.nan, self.gain)
+
+    def z_as(self, dtype: Any) -> Array:
+        z = self.be.cast(self.z, dtype)
+        if dtype != self.z.dtype and self.seen is None and self.options.center:
+            z -= self._average(z)  # What a float32 mean left over would look like a component.
+        return z
 
     def _refuse_bad_cells(self, x: Array) -> None:
         be, xp, gaps = self.be, self.be.xp, self.options.missing != "raise"
