@@ -111,7 +111,7 @@ def test_primitives_match_their_standard_versions(xp, width):
                 be.column_squares(convert(X)) / 1280,
                 be.row_squares(convert(X)) / width,
                 be.cross(convert(X)) / 1280,
-                be.leading_entries(convert(X), 0.1),
+                be.take_along_rows(convert(X), be.xp.argmax(convert(X), axis=1, keepdims=True)),
                 be.column_sums(convert(X[:, 0]), convert(X)),
             ]
 

@@ -22,18 +22,27 @@ def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) ->
         + (model.n_features - model.n_components) * log_width(model.noise_deviation)
         + xp.sum(xp.log(model.scale), axis=-1)
     )
-    # Without noise, a row off the support gets a very low score, or such a model would beat all.
-    noisy, width = model.noise_deviation > 0, _support_width(projection)
-    scores, across = projection.split(data, first, xp.where(noisy, model.noise_deviation, width))
-    per_width = projection.as_row(safe_inverse(xp, width)[..., None], projection.dtype)
-    off = across + projection.be.row_squares(
-        scores * xp.where(projection.deviations > 0, xp.zeros_like(per_width), per_width)
-    )
-    across = xp.where(
-        noisy[..., None] if noisy.ndim else noisy, across, xp.where(off > 1, off - 1, 0.0)
-    )
+    if projection.checked and projection.be.all(model.noise_deviation > 0):
+        scores, across = projection.split(data, first, model.noise_deviation)
+    else:
+        scores, across = _split_off_support(projection, data, first)
     along = projection.mahalanobis(scores)
     return -0.5 * (along + across) - (volume[..., None] if volume.ndim else volume)
+
+
+def _split_off_support(projection: Projection, data: Any, first: int) -> tuple[Array, Array]:
+    """Split as for any model, but put a row off a noiseless model's support very far away.
+
+    Otherwise such a model would beat all others on new rows.
+    """
+    xp, noise = projection.be.xp, projection.model.noise_deviation
+    noisy, width = noise > 0, _support_width(projection)
+    scores, across = projection.split(data, first, xp.where(noisy, noise, width))
+    per_width = projection.as_row(safe_inverse(xp, width)[..., None], projection.dtype)
+    on_nulls = scores * xp.where(projection.deviations > 0, xp.zeros_like(per_width), per_width)
+    off = across + projection.be.row_squares(on_nulls)
+    noisy = noisy[..., None] if noisy.ndim else noisy
+    return scores, xp.where(noisy, across, xp.where(off > 1, off - 1, 0.0))
 
 
 def _support_width(projection: Projection) -> Array:

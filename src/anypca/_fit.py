@@ -106,8 +106,7 @@ def fit_with(
         with be.guard(math.prod(given.data.shape)):
             data = moved(given, be)
             solution, found_on = batched.solve(be, data, weights, options)
-            single = be.working_dtype(data.dtype) == be.xp.float32
-            dtype = found_on.xp.float32 if single else found_on.wide
+            dtype = found_on.xp.float32 if be.is_single(data.dtype) else found_on.wide
             return _model(solution, options, found_on, dtype, home), None
     with be.guard() if weights is not None or target else nullcontext():
         source = as_source(given, weights, target)

@@ -10,8 +10,12 @@ from anypca._backends import Array, Backend
 
 def with_fixed_signs(be: Backend, axes: Array, tie: float) -> Array:
     """Make each axis's largest entry positive; of those within `tie` of it, the first decides."""
-    lead = be.leading_entries(be.detach(axes), tie)
-    return axes * (lead / be.xp.abs(lead))
+    xp, fixed = be.xp, be.detach(axes)
+    sizes = xp.abs(fixed)
+    level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
+    first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
+    lead = be.take_along_rows(fixed, first)
+    return axes * (lead / xp.abs(lead))
 
 
 def minka(be: Backend, deviations: Array, n: int) -> int:

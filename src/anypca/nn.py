@@ -211,7 +211,7 @@ class PCA(torch.nn.Module):
             return
         self._store_statistics(_running.blended(self._statistics(), batch, self.momentum))
         self.tally[0] += 1
-        self.tally[2] |= backend_of(x).working_dtype(x.dtype) == torch.float32
+        self.tally[2] |= backend_of(x).is_single(x.dtype)
         batches, basis_rows, _ = self.tally.tolist()
         if self.refresh_every is None or (basis_rows and batches % self.refresh_every):
             return

@@ -116,6 +116,10 @@ class Backend:
         narrow = self.is_floating(dtype) and self.xp.finfo(dtype).bits <= 32
         return self.xp.float32 if narrow else self.wide
 
+    def is_single(self, dtype: DType) -> bool:
+        """Tell whether data of `dtype` gives a float32 model."""
+        return bool(self.working_dtype(dtype) == self.xp.float32)
+
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
@@ -254,12 +258,9 @@ class Backend:
     def all(self, flags: Array) -> bool:
         return bool(self.xp.all(flags))
 
-    def leading_entries(self, rows: Array, tie: float) -> Array:
-        """Return each row's first entry whose size is within the share `tie` of the largest."""
-        xp, sizes = self.xp, self.xp.abs(rows)
-        level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
-        first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
-        return xp.take_along_axis(rows, first, axis=-1)
+    def take_along_rows(self, x: Array, indices: Array) -> Array:
+        """Return one entry of each row, given `indices` of shape (..., 1)."""
+        return self.xp.take_along_axis(x, indices, axis=-1)
 
     def diagonal(self, matrix: Array) -> Array:
         """Return a copy of the diagonal."""

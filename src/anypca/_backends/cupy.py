@@ -40,7 +40,7 @@ class CuPyBackend(Backend):
             return x.copy()
 
     def eigh(self, matrix: Array) -> tuple[Array, Array]:
-        # A stack takes a Jacobi driver, whose float32 vectors are not orthonormal enough.
+        # A stack takes a Jacobi driver, whose float32 vectors may not be orthonormal enough.
         values, vectors = super().eigh(self.cast(matrix, self.wide) if matrix.ndim > 2 else matrix)
         return self.cast(values, matrix.dtype), self.cast(vectors, matrix.dtype)
 

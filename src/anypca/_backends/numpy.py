@@ -145,12 +145,10 @@ class NumPyBackend(Backend):
     def all(self, flags: Array) -> bool:
         return bool(np.count_nonzero(flags) == flags.size)
 
-    def leading_entries(self, rows: Array, tie: float) -> Array:
-        if rows.ndim > 2:
-            return super().leading_entries(rows, tie)
-        sizes = abs(rows)
-        level = (1 - tie) * np.maximum.reduce(sizes, axis=1, keepdims=True)
-        return rows[np.arange(len(rows)), (sizes >= level).argmax(axis=1), None]
+    def take_along_rows(self, x: Array, indices: Array) -> Array:
+        if x.ndim > 2:
+            return super().take_along_rows(x, indices)
+        return x[np.arange(len(x))[:, None], indices]
 
     def total(self, x: Array) -> float:
         return float(np.add.reduce(x, axis=None))

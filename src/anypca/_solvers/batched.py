@@ -41,7 +41,7 @@ def solve(home: Backend, x: Array, weights: Any, options: Options) -> tuple[Solu
 
     def solve_piece(piece: Stack) -> Solution:
         whole = Whole(piece, options)
-        return _solution(whole, _decompose(whole, asked, complete=piece.traced), asked)
+        return _solution(whole, _decompose(whole, asked, complete=False), asked)
 
     with be.guard(stack.cells):
         if home.tracks_gradient(x):

@@ -64,7 +64,7 @@ class BatchSource(Chunked):
         rows, single = 0, True
         for batch, _, _ in weighted_batches(batches, None):
             given, rows = open_batch(batch, self.names), rows + length_of(batch)
-            single &= given.be.working_dtype(given.data.dtype) == given.be.xp.float32
+            single &= given.be.is_single(given.data.dtype)
         dtype: DType = be.xp.float32 if single else be.wide
         with be.guard():
             weights = checked_weights(be, weights, rows)

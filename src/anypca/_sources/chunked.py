@@ -37,7 +37,7 @@ class StoreSource(Chunked):
     max_aligned_bytes = 256 * MB
 
     def __init__(self, be: Backend, store: Any, weights: Array | None) -> None:
-        single = HOST.working_dtype(store.dtype) == np.float32
+        single = HOST.is_single(store.dtype)
         super().__init__(be, tuple(store.shape), be.xp.float32 if single else be.wide, weights)
         self.store = store
 

@@ -46,7 +46,7 @@ class Resident(Source):
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
     ) -> Any:
-        if len(runs) == 1 and not (blas or self.progress):
+        if len(runs) == 1 and not (blas or self.progress):  # Spares small fits the contexts.
             self.passes += 1
             return visit(runs[0])
         unit = "rows" if walk.axis == ROWS else "columns"

@@ -28,9 +28,10 @@ class Stack(NamedTuple):
     def of(cls, home: Backend, x: Array, weights: Any) -> "Stack":
         refuse_non_matrix(x.shape[-2:])
         traced, be, x = home.is_traced(x), home, home.detach(x)
-        view = home.host_view(home.cast(x, home.working_dtype(x.dtype)))
-        if view is not None:
-            be, x = HOST, view
+        if not home.is_plain:  # NumPy cannot view bfloat16, so the cast comes first.
+            x = home.cast(x, home.working_dtype(x.dtype))
+            view = home.host_view(x)
+            be, x = (home, x) if view is None else (HOST, view)
         owner = HOST if traced else be  # Under a trace, weights are host constants.
         weights = checked_weights(owner, weights, x.shape[-2])
         size = count_of(owner, weights, x.shape[-2])
@@ -47,7 +48,7 @@ class Stack(NamedTuple):
         be, shape = self.be, self.data.shape
         threads = be.workers() if self.cells * min(shape[-2:]) > 20 * be.costs.call else 1
         rounds = math.ceil(16 * self.cells / be.block_budget)
-        if self.traced or len(shape) == 2 or threads * rounds < 2:
+        if len(shape) == 2 or threads * rounds < 2:
             return [self]
         step, inner = -(-shape[0] // (threads * rounds)), math.prod(shape[1:-2])
         return [
