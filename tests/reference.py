@@ -1,5 +1,7 @@
 """Test data, and the accuracy promise checked against a float64 SVD. It uses nothing of anypca."""
 
+import dataclasses
+
 import numpy as np
 
 #: Singular values (relative, of the largest) and residuals (relative, of the largest).
@@ -29,21 +31,25 @@ def decaying(n, d, dtype="float64", seed=0):
     return (planted(n, d, np.arange(1, rank + 1) ** -0.7, seed) + offsets).astype(dtype)
 
 
-def standardised(X, center=True, scale=False):
-    X = np.asarray(X, np.float64)
-    centred = X - X[0]
+def standardised(X, center=True, scale=False, repeats=None):
+    """Return rows with the scatter of `X`, each of whose rows stands for its count of `repeats`."""
+    eps = np.finfo(X.dtype).eps if X.dtype.kind == "f" else 0.0
+    grain, X = (eps if X.dtype == np.float16 else 3 * eps), np.asarray(X, np.float64)
+    repeats = np.ones(len(X)) if repeats is None else repeats
+    shares, centred = repeats / repeats.sum(), X - X[0]
     for _ in range(2):
-        centred = centred - centred.mean(axis=0)
-    Z = centred if center else X
+        centred = centred - (centred.T * shares).sum(axis=1)
     if scale:
         unit = np.abs(centred).max(axis=0)
-        varies = unit > 0
-        std = unit * (centred / np.where(varies, unit, 1)).std(axis=0, ddof=1)
-        Z = Z / np.where(varies, std, 1)
-    return Z
+        squares = repeats @ (centred / np.where(unit > 0, unit, 1)) ** 2
+        std, reach = unit * np.sqrt(squares / (repeats.sum() - 1)), grain * np.abs(shares @ X)
+        varies = (std > reach) | (unit > 8 * reach)
+        Z = np.where(varies, centred if center else X, 0 if center else shares @ X)
+        return Z / np.where(varies, std, 1) * np.sqrt(repeats)[:, None]
+    return (centred if center else X) * np.sqrt(repeats)[:, None]
 
 
-def assert_promise(model, X, xp=None, *, center=True, scale=False, one_pass=False):
+def assert_promise(model, X, xp=None, *, center=True, scale=False, one_pass=False, repeats=None):
     """Check singular values, residuals, orthonormality, ratios and signs."""
     to_numpy = np.asarray if xp is None else xp.numpy
     stored = to_numpy(model.components)
@@ -52,12 +58,13 @@ def assert_promise(model, X, xp=None, *, center=True, scale=False, one_pass=Fals
         floor = max(floor, ONE_PASS_FLOOR)
     if xp is not None and not xp.has_float64 and xp.name != "jax":
         floor, residual_floor = NO_FLOAT64_FLOORS[one_pass], 1e-5
-    Z = standardised(X, center, scale)
+    Z, rows = standardised(np.asarray(X), center, scale, repeats), len(X)
+    rows = rows if repeats is None else repeats.sum()
     unit = np.abs(Z).max() or 1.0
     Z, axes, count = Z / unit, stored.astype(np.float64), len(stored)
     every = np.linalg.svd(Z, compute_uv=False)
     truth = np.concatenate([every, np.zeros(count)])[:count]
-    values = to_numpy(model.deviations).astype(np.float64) / unit * np.sqrt(len(Z) - 1)
+    values = to_numpy(model.deviations).astype(np.float64) / unit * np.sqrt(rows - 1)
     slack = relative * truth + floor * every[0]
     assert np.all(np.abs(values - truth) <= slack), np.max(np.abs(values - truth) / slack)
     residuals = np.linalg.norm((axes @ Z.T) @ Z - axes * values[:, None] ** 2, axis=1)
@@ -80,6 +87,13 @@ def assert_same(model, other, xp=None, tol=1e-8):
         ours, theirs = to_numpy(getattr(model, name)), np.asarray(getattr(other, name))
         size = other.explained_variance[0] if name == "noise_variance" else np.abs(theirs).max()
         np.testing.assert_allclose(ours, theirs, rtol=tol, atol=tol * size, err_msg=name)
+
+
+def one_of(stack, index):
+    """Return one model of a stack."""
+    place = (*np.atleast_1d(index).tolist(), ...)
+    arrays = {name: x[place] for name, x in vars(stack).items() if hasattr(x, "shape")}
+    return dataclasses.replace(stack, **arrays)
 
 
 def tolerance(xp, dtype="float64"):

@@ -1,10 +1,13 @@
 """`anypca.PCA` beside scikit-learn's."""
 
+import copy
 import pickle
+import weakref
 
 import joblib
 import numpy as np
 import pytest
+import scipy.sparse
 import sklearn
 import sklearn.decomposition
 from numpy.testing import assert_allclose, assert_array_equal
@@ -155,11 +158,11 @@ def test_in_a_search_with_workers_and_pickles(tmp_path):
     search = GridSearchCV(make_pipeline(columns, NearestCentroid()), grid, cv=2, n_jobs=2).fit(X, y)
     assert search.best_score_ > 0.8
     joblib.dump(search, tmp_path / "search")
-    for copy in (
+    for stored in (
         joblib.load(tmp_path / "search", mmap_mode="r"),
         pickle.loads(pickle.dumps(search)),
     ):
-        assert_array_equal(copy.predict(X), search.predict(X))
+        assert_array_equal(stored.predict(X), search.predict(X))
 
 
 def test_weights_are_routed():
@@ -190,14 +193,6 @@ def test_a_refused_batch_changes_nothing(xp):
     assert_promise(pca.partial_fit(xp(X[30:])).model_, X, xp, one_pass=True)
 
 
-def test_partial_fit_after_fit_is_exact_or_refused():
-    X = decaying(4000, 30)
-    pca = PCA(2, scale=True).fit(X[:3000]).partial_fit(X[3000:])
-    assert_promise(pca.model_, X, scale=True, one_pass=True)
-    with pytest.raises(ValueError, match="Pass the first rows to partial_fit"):
-        PCA(2).fit(X.T).partial_fit(X.T)
-
-
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_grid_search_does_not_prefer_the_degenerate_model(dtype):
     X = (normal(50, 3) @ normal(3, 100, seed=1) + normal(50, 100, seed=2)).astype(dtype)
@@ -222,3 +217,59 @@ def test_changes_after_the_fit_reach_transform_as_in_scikit_learn():
         fitted.components_ = fitted.components_[:2]
         results.append(np.hstack([whitened, damped, fitted.set_params(whiten=False).transform(X)]))
     assert_allclose(*results, atol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(20, 5), (40, 300), (2000, 300), (500, 500)])
+@pytest.mark.parametrize("solver", ["auto", "gram", "krylov", "svd"])
+@pytest.mark.only("numpy", "torch")
+def test_partial_fit_adds_to_any_fit(xp, shape, solver):
+    X, half = decaying(*shape), shape[0] // 2
+    first, weights = np.array(X[:half]), 1 + np.arange(half) % 2
+    pca = PCA(2, svd_solver=solver, scale=True).fit(xp(first), sample_weight=weights)
+    rows = np.vstack([np.repeat(first, weights, axis=0), X[half:]])
+    first[:] = weights[:] = 0
+    pca = copy.deepcopy(pca).set_params(svd_solver="auto").partial_fit(xp(X[half:]))
+    assert_promise(pca.model_, rows, xp, scale=True, one_pass=True)
+
+
+def test_partial_fit_adds_to_a_sparse_fit_with_gaps():
+    X = decaying(200, 400) * (normal(200, 400) > 1)
+    X[3, 5] = X[150, 5] = np.nan
+    first, second = scipy.sparse.csr_array(X[:100]), scipy.sparse.csr_array(X[100:])
+    pca = PCA(2, missing="mean").fit(first).partial_fit(second)
+    assert_same(pca.model_, anypca.fit(X, 2, missing="mean"))
+
+
+def test_large_rows_are_found_again_but_not_kept_alive(monkeypatch):
+    monkeypatch.setattr("anypca._resume.MAX_COPIED", 0)
+    X, other = decaying(60, 400), normal(5, 400)
+    adding, changed, deleted = (PCA(2).fit(X[:40]) for _ in range(3))
+    assert_promise(adding.partial_fit(X[40:]).model_, X, one_pass=True)
+    X[:40] = X[:40].mean(axis=0) + 2 * (X[:40] - X[:40].mean(axis=0))
+    with pytest.raises(ValueError, match=r"since been changed.*Pass the first rows"):
+        changed.partial_fit(other)
+    alive = weakref.ref(X)
+    del X
+    assert alive() is None
+    with pytest.raises(ValueError, match="since been deleted"):
+        deleted.partial_fit(other)
+    assert deleted.transform(other).shape == (5, 2)
+
+
+def test_a_pickle_holds_no_rows_and_no_large_sums():
+    narrow, wide = decaying(40, 200), decaying(40, 2000)
+    stored = pickle.dumps(PCA(2).fit(narrow[:30]))
+    assert narrow[3].tobytes() not in stored
+    assert_promise(pickle.loads(stored).partial_fit(narrow[30:]).model_, narrow, one_pass=True)
+    stored = pickle.dumps(PCA(2).fit(wide))
+    assert len(stored) < wide.nbytes / 5
+    with pytest.raises(ValueError, match=r"pickle.*Pass the first rows"):
+        pickle.loads(stored).partial_fit(wide)
+
+
+@pytest.mark.parametrize("power", [0, 4])
+def test_randomized_variances_are_those_of_the_scores(dtype, power):
+    X = (normal(600, 600) / np.sqrt(np.arange(1, 601))).astype(dtype)
+    pca = PCA(50, svd_solver="randomized", iterated_power=power).fit(X)
+    tol = 1e-5 if dtype == "float32" else 1e-12
+    assert_allclose(np.cov(pca.transform(X).T), np.diag(pca.explained_variance_), atol=tol)

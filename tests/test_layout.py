@@ -16,10 +16,20 @@ from anypca._backends.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    *("_precision", "_options", "_backends", "_at_zero", "_statistics", "_sources"),
+    *("_precision", "_labels", "_options", "_backends", "_at_zero", "_statistics", "_sources"),
     *("_moments", "_solvers"),
-    *("_rank", "_arrays", "_projection", "_rows", "_density", "_analysis", "_summary", "_storage"),
-    *("_model", "_fit", "_running", "_estimator", "nn", "plot", "__init__"),
+    *(
+        "_rank",
+        "_arrays",
+        "_projection",
+        "_rows",
+        "_limits",
+        "_density",
+        "_analysis",
+        "_summary",
+        "_storage",
+    ),
+    *("_model", "_fit", "_resume", "_running", "_estimator", "nn", "plot", "__init__"),
 ]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 

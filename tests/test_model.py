@@ -225,3 +225,21 @@ def test_another_width_is_refused(xp):
         model.transform(xp(normal(9, 3)))
     with pytest.raises(ValueError, match=r"3 features.*expecting 2"):
         model.inverse_transform(xp(normal(9, 3)))
+
+
+@pytest.mark.only("torch", "cupy")
+@pytest.mark.parametrize("options", [{}, {"whiten": True, "scale": True}], ids=str)
+def test_an_edit_of_a_mutable_model_is_seen(xp, dtype, options):
+    X = xp(decaying(40, 5), dtype)
+    pca = anypca.PCA(2, **options).fit(xp(decaying(40, 5), "float32"))
+    model, on_host = pca.model_, pca.model_.to(np.zeros(0, "float32"))
+    before, axes = xp.numpy(model.transform(X)), xp.numpy(pca.components_).copy()
+    model.components[0] *= -1
+    for each in (model, pca):
+        assert_allclose(xp.numpy(each.transform(X)), before * [-1, 1], atol=1e-6)
+    assert_array_equal(on_host.components, axes)
+
+
+def test_a_numpy_model_cannot_be_unlocked():
+    with pytest.raises(ValueError, match="WRITEABLE"):
+        anypca.fit(decaying(40, 5), 2).components.setflags(write=True)

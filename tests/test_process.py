@@ -3,6 +3,7 @@
 import multiprocessing
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
@@ -112,3 +113,36 @@ def test_limits_are_refused_before_memory_is_taken(pytestconfig):
         [sys.executable, "-c", CAPPED], cwd=pytestconfig.rootpath / "src", capture_output=True
     )
     assert run.returncode == 0, run.stderr.decode()
+
+
+@pytest.mark.parametrize("meanwhile", ["another limit ends", "another limit starts"])
+def test_a_thread_limit_of_someone_else_stands(monkeypatch, meanwhile):
+    add_cross, once = anypca._sources.measure.add_cross, threading.Lock()
+    with threadpoolctl.threadpool_limits(4):
+        theirs = threadpoolctl.threadpool_limits(1) if meanwhile == "another limit ends" else None
+
+        def interfere(*arguments):
+            if once.acquire(blocking=False):
+                theirs.restore_original_limits() if theirs else threadpoolctl.threadpool_limits(3)
+            add_cross(*arguments)
+
+        monkeypatch.setattr(anypca._sources.measure, "add_cross", interfere)
+        fit_large(0)
+        blas = [each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
+        assert {each["num_threads"] for each in blas} == {4 if theirs else 3}
+
+
+def test_after_an_interrupt_the_other_threads_stop_at_their_next_block(monkeypatch):
+    main, working, blocks = threading.current_thread(), threading.Event(), []
+
+    def add_cross(*_):
+        if threading.current_thread() is main:
+            assert working.wait(60)
+            raise KeyboardInterrupt
+        blocks.append(working.set())
+        assert anypca._backends.threads._abandoned.get().wait(60)
+
+    monkeypatch.setattr(anypca._sources.measure, "add_cross", add_cross)
+    with threadpoolctl.threadpool_limits(2), pytest.raises(KeyboardInterrupt):
+        fit_large(0)
+    assert len(blocks) == 1

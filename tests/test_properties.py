@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_promise, planted
+from reference import assert_promise, one_of, planted
+from structured import KINDS, ORDERS, repeated
 
 import anypca
-from anypca._solvers.solution import ARRAYS
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -77,7 +77,7 @@ def test_every_source_and_solver_keeps_the_promise(xp, for_all):
             model = anypca.fit_batches(map(xp, np.split(X, cuts)), count, **options)
         elif source == "stack":
             stack = anypca.fit(xp([X] * pick(draw, 1, 12)), count, **options)
-            model = stack._with(**{name: getattr(stack, name)[0, ...] for name in ARRAYS})
+            model = one_of(stack, 0)
         elif source == "gradient":
             model = anypca.fit(given.requires_grad_(), count, **options)
         elif source == "dask":
@@ -91,6 +91,67 @@ def test_every_source_and_solver_keeps_the_promise(xp, for_all):
         assert_array_equal(xp.numpy(given), X)
         rows = np.repeat(X, weights, axis=0) if source == "weights" else X
         assert_promise(model, rows, xp, one_pass=source == "batches", **options)
+
+    for_all(check)
+
+
+def routed(draw, xp, X, count, **options):
+    """Return the fit of `X` by a drawn route, and whether that has one pass only."""
+    routes = ["auto", "covariance", "krylov", "stack", "batches", *["gram"] * (len(X) < 600)]
+    route, seed = pick(draw, *routes), draw(st.integers(0, 1000))
+    if route == "stack":
+        stack = xp([X] * (12 if X.size < 20_000 else 1))
+        return one_of(anypca.fit(stack, count, **options), 0), False
+    sparse = xp.convert_sparse and pick(draw, False, True)
+    convert = (lambda rows: xp.convert_sparse(scipy.sparse.csr_array(rows))) if sparse else xp
+    if route == "batches":
+        return anypca.fit_batches(map(convert, np.array_split(X, 3)), count, **options), True
+    return anypca.fit(convert(X), count, solver=route, seed=seed, **options), False
+
+
+def test_structured_data_keeps_the_promise(xp, for_all, request):
+    longest = 400_000 if request.config.getoption("examples") else 40_000
+
+    def check(draw):
+        d, dtype = (
+            pick(draw, 2, 5, 16, 100),
+            pick(draw, *["float32", "float64"][: 1 + xp.has_float64]),
+        )
+        n = draw(st.integers(longest // 20, longest)) * 2 // d
+        kind, order, seed = pick(draw, *KINDS), pick(draw, *ORDERS), draw(st.integers(0, 1000))
+        X, distinct, repeats = repeated(kind, max(n, 2 * d), d, order, dtype, seed)
+        options = {"center": pick(draw, True, True, False), "scale": pick(draw, False, True)}
+        model, one_pass = routed(draw, xp, X, draw(st.integers(1, min(d, 12))), **options)
+        assert_promise(model, distinct, xp, repeats=repeats, one_pass=one_pass, **options)
+
+    for_all(check)
+
+
+def test_near_ties_at_and_across_the_cut(xp, for_all):
+    def check(draw):
+        size, count = pick(draw, 64, 260), draw(st.integers(1, 14))
+        above, tied = draw(st.integers(0, count)), pick(draw, 2, 5, 17, size)
+        raised = np.arange(tied) < pick(draw, 1, 3, tied)
+        ties = 1 + 10 ** pick(draw, -9, -6, -4, -3.5, -3, -2) * np.linspace(1, 0, tied) * raised
+        values = [*np.linspace(3, 1.5, above), *ties, *pick(draw, 0.999, 0.5) / np.arange(1, size)]
+        X = planted(size + 20, size, values[:size], draw(st.integers(0, 1000)))
+        X = xp.numpy(xp(X, pick(draw, "float32", "float64")))
+        model, one_pass = routed(draw, xp, X, count)
+        assert_promise(model, X, xp, one_pass=one_pass)
+
+    for_all(check)
+
+
+def test_junk_under_zero_weights(xp, for_all):
+    def check(draw):
+        X, rng = matrix(draw, xp), np.random.default_rng(draw(st.integers(0, 1000)))
+        largest = np.finfo(X.dtype).max
+        junk = rng.choice([np.nan, np.inf, -largest, 0, 1], (pick(draw, 1, 100), X.shape[1]))
+        order = rng.permutation(len(X) + len(junk))
+        rows, weights = np.vstack([X, junk]).astype(X.dtype)[order], order < len(X)
+        scale, count = pick(draw, False, True), draw(st.integers(1, min(X.shape)))
+        model, one_pass = routed(draw, xp, rows, count, sample_weight=weights, scale=scale)
+        assert_promise(model, X, xp, scale=scale, one_pass=one_pass)
 
     for_all(check)
 

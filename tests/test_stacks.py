@@ -3,16 +3,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from reference import assert_promise, decaying, normal, planted, tolerance
+from reference import assert_promise, decaying, normal, one_of, planted, tolerance
 
 import anypca
-from anypca._solvers.solution import ARRAYS
-
-
-def one_of(model, index):
-    return model._with(
-        **{name: getattr(model, name)[*np.atleast_1d(index).tolist(), ...] for name in ARRAYS}
-    )
 
 
 @pytest.mark.parametrize(("n", "d"), [(60, 9), (9, 60), (200, 64)])

@@ -3,12 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-import scipy.special
+import numpy as np
 
+from anypca import _limits
 from anypca._arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
 from anypca._projection import Projection
+from anypca._sources.cells import cast, mapped
 
 
 class Outliers(NamedTuple):
@@ -62,10 +64,10 @@ def standard_scores(projection: Projection, data: Any, first: int, bulk: bool) -
     return scores * projection.inverse(projection.deviations)
 
 
-def row_contributions(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    return standard_scores(projection, data, first, bulk) ** 2 * (
-        100 / (projection.model.n_samples - 1)
-    )
+def row_contributions(
+    divisor: float, projection: Projection, data: Any, first: int, bulk: bool
+) -> Array:
+    return standard_scores(projection, data, first, bulk) ** 2 * (100 / divisor)
 
 
 def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
@@ -75,30 +77,49 @@ def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array
     return squares * safe_inverse(xp, xp.sum(squares, axis=-1) + across)[..., None]
 
 
-def t2_and_q(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp = projection.be.xp
-    scores, q = projection.split(data, first, xp.ones_like(projection.model.leftover))
+def t2_and_q(directions: float, projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    xp, model = projection.be.xp, projection.model
+    scores, q = projection.split(data, first, xp.ones_like(model.leftover))
+    if model.missing == "em":
+        q = _as_if_complete(projection, data, q, directions)
     return xp.stack([projection.mahalanobis(scores), q], axis=-1)
 
 
-def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float]:
-    """Return the F limit of T² for new rows, and Box's scaled chi-square limit of Q."""
+def _as_if_complete(projection: Projection, data: Any, q: Array, directions: float) -> Array:
+    """Return the Q that is as rare in a complete row. An estimated cell adds nothing by itself.
+
+    The cube root of a chi-square over its mean is nearly normal (Wilson and Hilferty, 1931).
+    """
+    be, xp, model, dtype = projection.be, projection.be.xp, projection.model, projection.dtype
+    gaps = cast(be, mapped(be, cast(be, data, dtype), xp.isnan), dtype)
+    gaps = gaps @ be.full((model.n_features,), 1.0, dtype)
+    share = 1 - gaps / max(1, model.n_features - model.n_components)
+    informative, usual = (gaps > 0) & (share > 0), be.cast(model.leftover, dtype) ** 2
+    share, variance = xp.where(informative, share, 1.0), 2 / (9 * directions)
+    root = (q * safe_inverse(xp, share * usual)) ** (1 / 3)
+    root = 1 - variance + (root - 1 + variance / share) * xp.sqrt(share)
+    return xp.where(informative & (usual > 0), usual * xp.where(root > 0, root, 0.0) ** 3, q)
+
+
+def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float, float]:
+    """Return the limits of T² and Q for new rows, and the degrees of freedom of Q."""
     if not 0 < alpha < 1:
         raise ValueError(
             f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}."
         )
     be, xp, n = backend_of(model.components), model._xp, model.n_samples
-    rank, dof = int(xp.count_nonzero(model.deviations)), float(be.detach(model.leftover_dof))
-    t2 = (
-        rank * (n * n - 1) / (n * (n - rank)) * scipy.special.fdtri(rank, n - rank, 1 - alpha)
-        if rank
-        else 0
-    )
-    q = float(be.detach(model.leftover)) ** 2 / dof * scipy.special.chdtri(dof, alpha)
+    kept = be.to_numpy(model.deviations).astype(np.float64)
+    kept, leftover = kept[kept > 0], float(be.detach(model.leftover))
+    t2, q, directions = _limits.t2_limit(len(kept), n, alpha), 0.0, 1.0
+    if leftover:
+        shares, spread = (kept / leftover) ** 2, float(be.detach(model.leftover_dof))
+        sizes = (n, model.n_features, model.centered, model.scaled)
+        fit = _limits.Fit(tuple(shares.tolist()), spread, *sizes)
+        q, directions = leftover * leftover * _limits.q_limit(fit, alpha), fit.directions
     # With nothing left out, Q is rounding error, which must not be flagged.
     reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * model._size
     rounding = 4 * be.precision(model.components.dtype).eps * float(be.detach(reach))
-    return float(t2), max(float(q), model.n_features * rounding * rounding)
+    return t2, max(q, model.n_features * rounding * rounding), directions
 
 
 def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:

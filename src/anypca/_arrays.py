@@ -7,12 +7,13 @@ from typing import Any
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
+from anypca._labels import Names
 from anypca._options import Whiten
 from anypca._solvers.solution import Report
 
 FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
-    *("feature_names", "table_library", "report"),
+    *("feature_names", "table_library", "report", "divisor"),
 )
 
 
@@ -33,13 +34,15 @@ class ModelArrays:
     scaled: bool
     whiten: Whiten
     missing: str
-    feature_names: tuple[str, ...] | None
+    feature_names: Names | None
     table_library: str | None
     report: Report
+    #: What the sums of squares were divided by: n - 1, or its like for weights. None if not known.
+    divisor: float | None = None
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:
-        """Projections for host memory by dtype; by dtype and width, those that need no checks."""
+        """Projections by dtype; by dtype and width, those that need no checks. See `is_frozen`."""
         return {}
 
     @property

@@ -1,6 +1,9 @@
 """`PCA`: scikit-learn's interface over `anypca.fit`. It holds no mathematics."""
 
-from dataclasses import dataclass
+import contextlib
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,8 +17,16 @@ from anypca._fit import fit_with
 from anypca._model import PCAModel
 from anypca._moments import Moments, moments_of
 from anypca._options import SOLVERS, NComponents, Options, Sketch, Whiten, check_choice, check_whole
-from anypca._rows import Misplaced
-from anypca._sources.inputs import is_plain_matrix, positional, refuse_non_matrix
+from anypca._projection import Projection
+from anypca._resume import FittedRows, refuse_to_add
+from anypca._rows import Misplaced, over_rows
+from anypca._sources.inputs import (
+    is_plain_matrix,
+    open_input,
+    positional,
+    refuse_non_matrix,
+    unnamed,
+)
 
 #: "full" asks for the exact answer, which "auto" gives sooner.
 _THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
@@ -25,6 +36,8 @@ _EDITABLE = {
     "mean_": "mean",
     "explained_variance_": "explained_variance",
 }
+#: Up to this width, a pickle of a plain `fit` has the d x d sums that `partial_fit` adds to.
+_MAX_PICKLED_SUMS = 256
 
 
 @dataclass(slots=True)
@@ -37,7 +50,7 @@ class _Fitted:
 
 
 class _FromModel:
-    """A fitted attribute: the estimator's own copy of one of the model's, made when first read."""
+    """A fitted attribute: one of the model's arrays, or a writable copy made when first read."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -51,8 +64,8 @@ class _FromModel:
         model = estimator.model_
         be, value = backend_of(model.components), getattr(model, self.source)
         if not be.has_graph(model.components):  # A copy made under `no_grad` would lose the graph.
-            with be.guard():
-                estimator.__dict__[self.name] = value = value * 1
+            # An array that can be edited is shared, or a copy would outlive such an edit.
+            estimator.__dict__[self.name] = value = value * 1 if be.is_frozen else value
         return value
 
 
@@ -171,6 +184,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             del state[name]
         if hasattr(X, "columns") or "feature_names_in_" in state:
             validate_data(self, X, skip_check_array=True)
+        state.pop("_rows", None)
         self._fitted, self.n_features_in_ = fitted, width
         return self
 
@@ -179,9 +193,16 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if len(getattr(X, "shape", ())) > 2:
             refuse_non_matrix(X.shape)
         fitted = _Fitted(self._options())
-        fitted.model, fitted.moments = fit_with(X, fitted.options, sample_weight, resumable=True)
-        refuse_non_matrix(fitted.model.components.shape)
-        return self._adopt(fitted, X, fitted.model.n_features)
+        given = None if isinstance(X, Moments) else open_input(X)
+        model, fitted.moments = fit_with(given or X, fitted.options, sample_weight, resumable=True)
+        refuse_non_matrix(model.components.shape)
+        fitted.model, rows = model, None
+        if given and fitted.moments is None and self.missing != "em":
+            rows = FittedRows.of(X, given, sample_weight, model)
+        self._adopt(fitted, X, model.n_features)
+        if given:
+            self._rows = rows
+        return self
 
     @available_if(lambda self: self.missing != "em")  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -198,17 +219,40 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             moments = moments_of(X, sample_weight, self.missing)
             options.count(moments.n_features, moments.n_features)
             return self._adopt(_Fitted(options, None, moments), X, moments.n_features)
-        added = moments_of(self._checked(X), sample_weight, self.missing)
-        if self._fitted.moments is None:
-            raise ValueError(
-                "fit kept only the components of this data, so rows cannot be added exactly. "
-                "Pass the first rows to partial_fit as well, on a new estimator."
-            )
-        moments, names = self._fitted.moments + added, self.__dict__.pop("feature_names_in_", None)
+        added = moments_of(self._checked(X, unnamed), sample_weight, self.missing)
+        moments, names = self._moments() + added, self.__dict__.pop("feature_names_in_", None)
         self._adopt(_Fitted(options, None, moments), None, moments.n_features)
         if names is not None:
             self.feature_names_in_ = names
         return self
+
+    def _moments(self) -> Moments:
+        """Return the sums of all rows so far."""
+        rows: FittedRows | None = self.__dict__.get("_rows")
+        if self._fitted.moments is not None:
+            return self._fitted.moments
+        if rows is None:
+            refuse_to_add(
+                "were not kept (they had estimated gaps, or went through a trace or a pickle)"
+            )
+        return rows.moments()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out rows, and sums that would dwarf the model, unless `partial_fit` was called."""
+        state = dict(super().__getstate__())
+        if "_rows" in state:
+            moments = None
+            if self.n_features_in_ <= _MAX_PICKLED_SUMS:
+                with contextlib.suppress(ValueError):
+                    moments = self._moments()
+            state["_fitted"] = replace(self._fitted, moments=moments)
+            del state["_rows"]
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(self.__dict__, memo))
+        return twin
 
     @property
     def model_(self) -> PCAModel:
@@ -227,14 +271,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             model = model._with(whiten=Options(whiten=self.whiten).whiten)
         return model
 
-    def _checked(self, X: Any) -> Any:
+    def _checked(self, X: Any, opened: Callable[[Any], Any] = positional) -> Any:
         """Return `X` with its columns in the given order, as scikit-learn reads them."""
         named = "feature_names_in_" in self.__dict__
         if is_plain_matrix(X) and not named:
             return X
         if named or hasattr(X, "columns"):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        X = positional(X)
+        X = opened(X)
         if len(X.shape) < 2:
             refuse_non_matrix(X.shape)
         return X
@@ -250,10 +294,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             raise Misplaced(f"{where}; the model is in model_. {error}") from None
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
-        """Fit the model and project the same rows."""
+        """Fit the model and project the same rows. NaN or inf under weight 0 gives NaN scores."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
-        return self.model_.transform(positional(X))
+        checked = sample_weight is None
+        return over_rows(self.model_, Projection.transform, positional(X), checked=checked)[0]
 
     def inverse_transform(self, X: Any) -> Array:
         """Rebuild rows from their scores."""

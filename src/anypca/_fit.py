@@ -8,6 +8,7 @@ from typing import Any
 
 from anypca import _rank, _solvers
 from anypca._backends import Backend, DType, backend_at
+from anypca._labels import Names
 from anypca._model import PCAModel, assemble
 from anypca._moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
 from anypca._options import NComponents, Options, Whiten
@@ -46,11 +47,13 @@ def fit(
     center : bool
         Subtract each column's mean. Without it this is a truncated SVD.
     scale : bool
-        Divide each column by its standard deviation. A constant column keeps scale 1.
+        Divide each column by its standard deviation. A column that is constant, but for rounding in
+        its last place, keeps scale 1.
     whiten : bool or "zca"
         Give the scores unit variance; with "zca", in the original coordinates.
     sample_weight : array of shape (n,), optional
-        Whole weights equal repeated rows. Weights up to 1 count only in proportion.
+        Whole weights equal repeated rows. Weights up to 1 count only in proportion. A row of weight
+        0 may hold anything. A pandas series is matched with a table's rows by label.
     missing : {"raise", "mean", "em"}
         Whether NaN, null and masked cells are refused, take their column's mean, or are
         estimated with the model. It holds for `PCAModel.transform` too.
@@ -110,12 +113,13 @@ def fit_with(
             return _model(solution, options, found_on, dtype, home), None
     with be.guard() if weights is not None or target else nullcontext():
         source = as_source(given, weights, target)
-    source.progress = progress
+    source.progress, source.resumable = progress, resumable
     model = _fit_source(source, options, home, given.table_library)
-    if not resumable or source.summed is None:
+    if source.summed is None:
         return model, None
     single = source.dtype == be.xp.float32
-    return model, Moments._holding(source.summed, single, home, source.names, given.table_library)
+    labels = (source.names, given.table_library)
+    return model, Moments._holding(source.summed, single, home, *labels, source.grain)
 
 
 def _fit_source(source: Source, options: Options, home: Backend, library: str | None) -> PCAModel:
@@ -130,7 +134,7 @@ def _model(
     be: Backend,
     dtype: DType,
     home: Backend,
-    names: tuple[str, ...] | None = None,
+    names: Names | None = None,
     library: str | None = None,
 ) -> PCAModel:
     fields = solution._asdict() | {name: be.cast(getattr(solution, name), dtype) for name in ARRAYS}

@@ -1,5 +1,6 @@
 """`PCAModel`: a fitted PCA. The mathematics is in the modules that it calls."""
 
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,14 @@ from anypca._analysis import Outliers
 from anypca._arrays import FACTS, ModelArrays
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend, backend_at, backend_of
+from anypca._labels import Names, are_same
 from anypca._options import Options
 from anypca._projection import Projection
 from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
 from anypca._solvers.solution import ARRAYS
 from anypca._solvers.spectrum import Wanted
-from anypca._sources.inputs import is_plain_matrix
+from anypca._sources.inputs import column_labels, is_plain_matrix
+from anypca._sources.weights import divisor_of
 from anypca._summary import Summary, summarise
 
 
@@ -33,7 +36,8 @@ class PCAModel(ModelArrays):
     noise_variance : array of shape ()
     mean, scale : array of shape (d,)
     n_samples, n_features, n_components : int
-    feature_names : tuple of str or None
+    feature_names : tuple or None
+        A table's column labels, each of its own type.
     report : Report
 
     Examples
@@ -81,7 +85,7 @@ class PCAModel(ModelArrays):
             return self._with(column_mean=value, centered=True)
         return self._with(components=value)
 
-    def _score_names(self) -> tuple[str, ...] | None:
+    def _score_names(self) -> Names | None:
         return self.feature_names if self.whiten == "zca" else component_names(self.n_components)
 
     def transform(self, X: Any, *, out: Any = None, progress: bool = False) -> Any:
@@ -140,7 +144,7 @@ class PCAModel(ModelArrays):
         """
         width = self.n_features if self.whiten == "zca" else self.n_components
         names = self._score_names() if hasattr(Z, "columns") else None
-        if names and set(names) != set(map(str, Z.columns)) and self.whiten != "zca":
+        if names and self.whiten != "zca" and not are_same(column_labels(Z), names):
             names = None  # Scores under other names are taken in the order given.
         rows, given = over_rows(
             self,
@@ -204,7 +208,8 @@ class PCAModel(ModelArrays):
             if isinstance(count, float):
                 _analysis.refuse_stack(self, "A fraction")
                 shares = be.cast(be.detach(self.explained_variance_ratio), be.wide)
-                count = Wanted(self.n_features, count).among(xp, shares)
+                fraction = be.precision(self.components.dtype).beyond(count)
+                count = Wanted(self.n_features, fraction).among(xp, shares)
             if not isinstance(count, int) or count > self.n_components:
                 raise ValueError(
                     f"Cannot truncate {self.n_components} components to {n_components!r}. Pass a "
@@ -281,8 +286,10 @@ class PCAModel(ModelArrays):
         columns = dict(zip(component_names(self.n_components, prefix), values.T, strict=True))
         return labelled_frame(columns, "variable", self.feature_names, self.table_library)
 
-    def _by_row(self, function: RowFunction, X: Any, prefix: str = "PC") -> Any:
-        values, given = over_rows(self, function, X, narrow=False)
+    def _by_row(
+        self, function: RowFunction, X: Any, prefix: str = "PC", weights: Any = None
+    ) -> Any:
+        values, given = over_rows(self, function, X, narrow=False, weights=weights)
         return labelled(values, given, X, component_names(self.n_components, prefix))
 
     def loadings(self) -> Any:
@@ -299,10 +306,14 @@ class PCAModel(ModelArrays):
         """
         return self._by_variable(_analysis.loadings)
 
-    def contributions(self, X: Any = None) -> Any:
+    def contributions(self, X: Any = None, sample_weight: Any = None) -> Any:
         """Return the percent of each component due to each variable (d, k), or row of `X` (n, k).
 
-        A row counts with weight 1, so the rows of an unweighted fit sum to 100.
+        Parameters
+        ----------
+        X : rows of shape (n, d), optional
+        sample_weight : array of shape (n,), optional
+            The weights of these rows; by default 1. With those of the fit, its rows sum to 100.
 
         Examples
         --------
@@ -311,8 +322,14 @@ class PCAModel(ModelArrays):
         array([[36., 64.]])
         """
         if X is None:
+            if sample_weight is not None:
+                raise ValueError("sample_weight has one weight per row of X; pass X as well.")
             return self._by_variable(_analysis.variable_contributions)
-        return self._by_row(_analysis.row_contributions, X)
+        divisor = self.n_samples - 1.0
+        if sample_weight is not None:
+            divisor = self.divisor or divisor_of(sample_weight)
+        function = functools.partial(_analysis.row_contributions, divisor)
+        return self._by_row(function, X, weights=sample_weight)
 
     def cos2(self, X: Any = None) -> Any:
         """Return how much of each variable (d, k), or row of `X` (n, k), each component shows.
@@ -362,7 +379,7 @@ class PCAModel(ModelArrays):
         ----------
         X : rows of shape (n, d)
         alpha : float
-            The share of clean, Gaussian rows that should exceed each limit.
+            The share of new, clean, Gaussian rows that should exceed each limit.
 
         Examples
         --------
@@ -373,13 +390,14 @@ class PCAModel(ModelArrays):
         """
         _analysis.refuse_stack(self, "outliers")
         with backend_of(self.components).guard():
-            limits = _analysis.control_limits(self, alpha)
-        both, given = over_rows(self, _analysis.t2_and_q, X, narrow=False)
+            *limits, directions = _analysis.control_limits(self, alpha)
+        distances = functools.partial(_analysis.t2_and_q, directions)
+        both, given = over_rows(self, distances, X, narrow=False)
         with given.home.guard():
             columns = {"t2": both[..., 0], "q": both[..., 1]}
             columns["flagged"] = (columns["t2"] > limits[0]) | (columns["q"] > limits[1])
         t2, q, flagged = (labelled(values, given, X, name) for name, values in columns.items())
-        return Outliers(t2, q, *limits, flagged)
+        return Outliers(t2, q, limits[0], limits[1], flagged)
 
 
 def assemble(fields: dict[str, Any]) -> PCAModel:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import Array, Backend, backend_at
+from anypca._labels import Names, column_order
 from anypca._options import check_choice
 from anypca._sources import as_source
 from anypca._sources.base import Request, Source, add, progress_bar
@@ -46,7 +47,8 @@ class Moments:
     Attributes
     ----------
     n_features : int
-    feature_names : tuple of str or None
+    feature_names : tuple or None
+        A table's column labels.
 
     Examples
     --------
@@ -57,7 +59,7 @@ class Moments:
     """
 
     n_features: int
-    feature_names: tuple[str, ...] | None
+    feature_names: Names | None
     _table_library: str | None
     _be: Backend
     _home: Backend
@@ -65,6 +67,8 @@ class Moments:
     _gaps: bool
     _summed: Statistics | None = None
     _waiting: tuple[Array, ...] = ()
+    #: As `Source.grain`; None for that of the dtype of a fit.
+    _grain: Any = None
 
     @classmethod
     def of(
@@ -102,11 +106,13 @@ class Moments:
         found: Statistics,
         single: bool,
         home: Backend | None = None,
-        names: tuple[str, ...] | None = None,
+        names: Names | None = None,
         library: str | None = None,
+        grain: Any = None,
     ) -> "Moments":
         be, gaps = found.backend, found.present is not None
-        return cls(found.origin.shape[0], names, library, be, home or be, single, gaps, found)
+        width = found.origin.shape[0]
+        return cls(width, names, library, be, home or be, single, gaps, found, (), grain)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_summed": self._statistics(), "_waiting": ()}  # Sums, never rows.
@@ -139,6 +145,7 @@ class Moments:
             other if other.feature_names and not self.feature_names else self,
             _single=self._single and other._single,
             _gaps=self._gaps or other._gaps,
+            _grain=np.maximum(self._grains(), other._grains()),
             _summed=add(self._summed, other._summed),
             _waiting=self._waiting + other._waiting,
         )
@@ -150,12 +157,16 @@ class Moments:
     def __radd__(self, other: int) -> "Moments":
         return self if other == 0 else NotImplemented  # The start value of `sum`.
 
-    def _in_order(self, names: tuple[str, ...]) -> "Moments":
-        from anypca._sources.frames import column_order
+    def _in_order(self, names: Names) -> "Moments":
+        order = np.asarray(column_order(self.feature_names or (), names))
+        found, grain = self._statistics(), np.broadcast_to(self._grains(), order.shape)[order]
+        found = found and found.take(self._be.from_numpy(order))
+        return replace(self, feature_names=names, _summed=found, _waiting=(), _grain=grain)
 
-        order = self._be.from_numpy(np.asarray(column_order(self.feature_names or (), names)))
-        found = self._statistics()
-        return replace(self, feature_names=names, _summed=found and found.take(order), _waiting=())
+    def _grains(self) -> Any:
+        be = self._be
+        own = self._grain is not None
+        return self._grain if own else be.grain(be.xp.float32 if self._single else be.wide)
 
     def _statistics(self) -> Statistics | None:
         if not self._waiting:
@@ -169,7 +180,8 @@ class Moments:
 
 def _measure(source: Source, gaps: bool) -> Statistics | None:
     # Nothing can be read again and the options are not yet known, so this is the careful way.
-    return source.statistics(Request(source.be.wide, scatter=True, gaps=gaps, each_column=True))
+    request = Request(source.be.wide, scatter=True, gaps=gaps, each_column=True, final=True)
+    return source.statistics(request)
 
 
 def moments_of(
@@ -178,7 +190,7 @@ def moments_of(
     missing: str,
     device: Any = None,
     progress: bool = False,
-    names: tuple[str, ...] | None = None,
+    names: Names | None = None,
     patient: bool = True,
 ) -> Moments:
     """Do the work of `Moments.of`, taking a table's columns in the order of `names`.
@@ -210,7 +222,8 @@ def moments_of(
         elif source.count.weight:
             summed = _measure(source, gaps)
     single, home = source.dtype == be.xp.float32, target or given.home
-    return Moments(width, given.names, given.table_library, be, home, single, gaps, summed, waiting)
+    labels = (given.names, given.table_library)
+    return Moments(width, *labels, be, home, single, gaps, summed, waiting, given.grain)
 
 
 def sum_batches(
@@ -246,6 +259,7 @@ class MomentsSource(Source):
         shape = (self.found.count.rows if self.found else 0, moments.n_features)
         super().__init__(be, shape, be.xp.float32 if moments._single else be.wide)
         self.names, self.local_cells = moments.feature_names, moments.n_features**2
+        self.grain = moments._grains()
         if self.found:
             self.count = self.found.count
         self.home, self.table_library = moments._home, moments._table_library

@@ -2,6 +2,11 @@
 
 from typing import Any, NamedTuple
 
+#: The most terms that are added one after another, before the sum joins a wider one.
+RUN = 512
+#: A column is constant only if no cell is farther from its mean than this many `Backend.grain`s.
+FARTHEST_GRAINS = 8
+
 
 class Precision(NamedTuple):
     """What one floating-point format promises and what it can hold."""
@@ -11,8 +16,8 @@ class Precision(NamedTuple):
     #: A singular value is right to ``relative * itself + absolute * the largest``.
     relative: float
     absolute: float
-    #: Relative error of an entry of a cross product. It is well above `eps` because repeated
-    #: values, as in one-hot or image data, round the same way each time.
+    #: Relative error of a sum of `RUN` products. Equal terms, as in one-hot or image data, round
+    #: the same way each time, which costs up to a sixth of `eps` for each.
     product_error: float
     #: Entries of an axis that are this close count as equally large when its sign is chosen.
     sign_tie: float
@@ -37,12 +42,20 @@ class Precision(NamedTuple):
         slack = self.slack(value, largest_square**0.5)
         return slack * (2 * value + slack)
 
+    def sum_error(self, terms: int) -> float:
+        """Return the relative error of so many products added one after another, at the worst."""
+        return self.product_error * max(terms / RUN, 0.2)
+
+    def beyond(self, fraction: float | None) -> float | None:
+        """Return the share of variance that is more than `fraction`, and not by rounding alone."""
+        return fraction and fraction + min(4 * self.absolute, (1 - fraction) / 16)
+
     def trusts_leftover(self, leftover: Any, eps: float) -> Any:
         """Tell whether the discarded share of variance survives its subtraction from the total."""
         return 20 * self.relative * leftover >= eps
 
 
-SINGLE = Precision(4, 2.0**-23, 5e-5, 1e-6, 2e-6, 2e-4, 1e-22, 1e32, 120)
-DOUBLE = Precision(8, 2.0**-52, 1e-9, 1e-12, 4e-15, 1e-7, 1e-200, 1e200, 1000)
+SINGLE = Precision(4, 2.0**-23, 5e-5, 1e-6, 1e-5, 2e-4, 1e-22, 1e32, 120)
+DOUBLE = Precision(8, 2.0**-52, 1e-9, 1e-12, 2e-14, 1e-7, 1e-200, 1e200, 1000)
 #: A scatter matrix that cannot be refined against the rows resolves only half the digits.
 ONE_PASS_DOUBLE = DOUBLE._replace(absolute=1e-7)

@@ -6,13 +6,16 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from anypca._arrays import ModelArrays
-from anypca._backends import HOST, Array, backend_of
+from anypca._backends import HOST, Array, Backend, backend_of
+from anypca._labels import Names
 from anypca._projection import Projection
 from anypca._solvers.solution import ARRAYS
 from anypca._sources import as_source
 from anypca._sources.base import Block, Walk
 from anypca._sources.batches import refuse_other_width
+from anypca._sources.cells import only_rows
 from anypca._sources.inputs import Input, open_input
+from anypca._sources.weights import checked_weights, in_row_order
 
 #: Takes the projection, a block, the index of its first row, and whether it is one of many.
 RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
@@ -30,13 +33,15 @@ def component_names(count: int, prefix: str = "PC") -> tuple[str, ...]:
 
 
 def host_projection(model: ModelArrays, dtype: Any) -> Projection:
-    """Return the projection for host memory, which is made once per dtype."""
+    """Return the projection for host memory, which is kept if the model cannot be edited."""
     projection: Projection | None = model._prepared.get(dtype)
     if projection is None:
         owner = backend_of(model.components)
         on_host = replace(model, **{name: owner.to_numpy(getattr(model, name)) for name in ARRAYS})
         with HOST.guard():
-            projection = model._prepared[dtype] = Projection(HOST, on_host, dtype, checked=True)
+            projection = Projection(HOST, on_host, dtype, checked=True)
+        if owner.is_frozen:
+            model._prepared[dtype] = projection
         if owner.is_plain and model.components.ndim == 2:
             model._prepared[projection.axes.dtype, model.n_features] = projection
     return projection
@@ -48,14 +53,17 @@ def over_rows(
     X: Any,
     *,
     width: int | None = None,
-    names: tuple[str, ...] | None = None,
+    names: Names | None = None,
     out: Any = None,
     progress: bool = False,
     narrow: bool = True,
+    weights: Any = None,
+    checked: bool = True,
 ) -> tuple[Array, Input]:
     """Apply `function` to rows that have the model's columns, or this `width` and these `names`.
 
-    With `narrow`, half-precision input gives a half-precision result.
+    With `narrow`, half-precision input gives a half-precision result. The result of a row is
+    multiplied by its entry of `weights`. Unless `checked`, bad cells spread to their row's result.
     """
     owner = backend_of(model.components)
     tracked = owner.tracks_gradient(model.components)
@@ -75,6 +83,9 @@ def over_rows(
     traced = be.is_traced(model.components) or (given.kind == "array" and be.is_traced(data))
     dtype = be.working_dtype(data.dtype)
     result_dtype = given.dtype if narrow and home.is_floating(given.dtype) else None
+    if weights is not None:
+        with be.guard():
+            weights = checked_weights(be, in_row_order(weights, given.index), data.shape[-2])
     whole = given.kind == "array" and out is None
     whole = whole and (
         tracked
@@ -90,16 +101,25 @@ def over_rows(
         else:  # Traced code may be out of the reach of `guard`, but nothing lowers float64.
             exact = be.float32_is_exact and not traced
             projection = Projection(be, model, dtype if exact else be.wide, checked=not traced)
+        if not checked:
+            projection = Projection(be, projection.model, projection.dtype, checked=False)
         if be is home and result_dtype is not None and be.xp.finfo(result_dtype).bits < 32:
             dtype = result_dtype
         if whole:
-            result = be.cast(function(projection, data[...], 0, False), dtype)
+            rows = data[...] if weights is None else only_rows(be, data[...], weights > 0)
+            result = _times(be, function(projection, rows, 0, False), weights, dtype)
         else:
-            result = _by_blocks(given, projection, function, dtype, out, progress)
+            result = _by_blocks(given, projection, function, dtype, out, progress, weights)
     if be is not home and out is None:
         result = home.from_numpy(result)
         result = result if result_dtype is None else home.cast(result, result_dtype)
     return result, given
+
+
+def _times(be: Backend, result: Array, weights: Array | None, dtype: Any) -> Array:
+    if weights is not None:
+        result = be.xp.where(weights[:, None] > 0, result * weights[:, None], 0.0)
+    return be.cast(result, dtype)
 
 
 def _by_blocks(
@@ -109,20 +129,21 @@ def _by_blocks(
     dtype: Any,
     out: Any,
     progress: bool,
+    weights: Array | None,
 ) -> Any:
     be, shape = given.be, given.data.shape
     if len(shape) != 2 and out is not None:
         raise ValueError(f"out= needs 2D input, not shape {tuple(shape)}. Reshape it to rows.")
     if len(shape) != 2 and given.kind == "array":
         given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
-    source = as_source(given)
+    source = as_source(given, weights)
     source.progress, walk = progress, Walk(source.dtype, math.prod(projection.axes.shape))
 
     receiver = be if out is None or given.kind == "dask" else backend_of(out)
 
     def on_block(block: Block) -> Array:
-        result = be.cast(function(projection, block.data, block.rows.start, True), dtype)
-        return receiver.adopt(result, be)
+        result = function(projection, block.data, block.rows.start, True)
+        return receiver.adopt(_times(be, result, block.weights, dtype), be)
 
     like = be.cast(
         function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype
@@ -151,7 +172,7 @@ def _refuse_other_stack(model: ModelArrays, given: Input) -> None:
         )
 
 
-def labelled(values: Array, given: Input, X: Any, columns: tuple[str, ...] | str | None) -> Any:
+def labelled(values: Array, given: Input, X: Any, columns: Names | str | None) -> Any:
     """Return a table or a series with the rows' index if `X` was a table, else the array."""
     if given.table_library is None:
         return values

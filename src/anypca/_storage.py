@@ -16,15 +16,19 @@ import numpy as np
 
 from anypca._arrays import FACTS, ModelArrays
 from anypca._backends import Array, backend_of
+from anypca._labels import Labels, Level, decoded, encoded
 from anypca._options import Options, is_whole
 from anypca._solvers.solution import ARRAYS, Report
 
-FORMAT, VERSION = "anypca-model", 1
+FORMAT, VERSION = "anypca-model", 2
 
 
 def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
     be = backend_of(model.components)
     header = {"format": FORMAT, "version": VERSION} | {name: getattr(model, name) for name in FACTS}
+    names = model.feature_names
+    header["feature_names"] = names and list(map(encoded, names))
+    header["feature_levels"] = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
     text = json.dumps(header | {"report": dataclasses.asdict(model.report)})
     arrays = {name: be.to_numpy(getattr(model, name)) for name in ARRAYS}
     target = Path(path).resolve()
@@ -85,9 +89,11 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
     header = json.loads(_array(archive, "header", file_size).tobytes()) if ours else {}
     if header.get("format") != FORMAT:
         raise _Unusable("it is not a model saved by anypca")
+    if header["version"] == 1:
+        header |= {"version": 2, "divisor": None, "feature_levels": []}
     if header["version"] != VERSION:
         raise _Unusable(
-            f"it has format version {header['version']}, and this anypca reads version {VERSION}; "
+            f"it has format version {header['version']}, and this anypca reads up to {VERSION}; "
             "upgrade anypca to read newer files"
         )
     fields = {name: _array(archive, name, file_size) for name in ARRAYS}
@@ -103,10 +109,12 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
     Options(None, *(fields[name] for name in ("centered", "scaled", "whiten", "missing")))
     names, library = fields["feature_names"], fields["table_library"]
     if names is not None:
-        if len(names) != width or not all(isinstance(name, str) for name in names):
+        levels = [Level(*map(decoded, level)) for level in header["feature_levels"]]
+        names = fields["feature_names"] = Labels.of(map(decoded, names), levels)
+        if len(names) != width or len(set(names)) != width:
             raise _Unusable("its column names are damaged")
-        fields["feature_names"] = tuple(names)
-    if not is_whole(fields["n_samples"]) or fields["n_samples"] < 2:
+    divisor = 1.0 if fields["divisor"] is None else fields["divisor"]
+    if not is_whole(fields["n_samples"]) or fields["n_samples"] < 2 or not divisor > 0:
         raise _Unusable("its count of samples is damaged")
     if library not in ("pandas", "polars", "pyarrow") or not importlib.util.find_spec(library):
         fields["table_library"] = None

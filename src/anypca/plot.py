@@ -16,6 +16,7 @@ from anypca import _analysis
 from anypca._backends import Array, backend_of
 from anypca._model import PCAModel
 from anypca._sources.inputs import host_rows
+from anypca._sources.weights import in_row_order
 
 __all__ = ["biplot", "correlation_circle", "reconstruction", "scores", "scree"]
 
@@ -55,7 +56,8 @@ def scree(model: PCAModel, *, threshold: float | None = 0.95, ax: Axes | None = 
         numbers, table.cumulative, color="C1", marker="o" if few else "", ms=4, label="cumulative"
     )
     if threshold is not None:
-        passed = numbers[table.cumulative > 100 * threshold]
+        precision = backend_of(model.components).precision(model.components.dtype)
+        passed = numbers[table.cumulative / 100 > precision.beyond(threshold)]
         label = f"{100 * threshold:g}%" + (f", passed at {passed[0]}" if len(passed) else "")
         ax.axhline(100 * threshold, color="0.4", linestyle="--", linewidth=1, label=label)
     ax.set(xlabel="Component", ylabel="Share of variance (%)", ylim=(0, 104))
@@ -96,6 +98,7 @@ def scores(
     _check_pair(model, components)
     unrotated = model._with(whiten=True) if model.whiten == "zca" else model
     points = _on_host(unrotated.transform(X)).reshape(-1, model.n_components)[:, list(components)]
+    labels = in_row_order(labels, X.index if hasattr(X, "iloc") else None, "labels")
     colours, names = (None, None) if labels is None else _groups(labels, len(points))
     ax = _plane(model, components, ax)
     shown = _sample(points, None if names is None else colours)
@@ -202,7 +205,8 @@ def reconstruction(
         ax.set(xlabel="Column", ylabel="Value")
         if model.feature_names and model.n_features <= 30:
             ticks = range(model.n_features)
-            ax.set_xticks(ticks, model.feature_names, rotation=90, parse_math=False, usetex=False)
+            names = [_name(model, column) for column in ticks]
+            ax.set_xticks(ticks, names, rotation=90, parse_math=False, usetex=False)
     elif model.n_features == 2:
         ax.scatter(*original.T, color="0.6", label="Original", **_dot_style(len(original)))
         ax.scatter(*rebuilt.T, color="C1", label=kept, **_dot_style(len(original)))
@@ -231,7 +235,7 @@ def _variables(model: PCAModel, table: Any) -> Array:
 
 
 def _name(model: PCAModel, column: int) -> str:
-    return model.feature_names[column] if model.feature_names else f"x{column}"
+    return str(model.feature_names[column]) if model.feature_names else f"x{column}"
 
 
 def _check_pair(model: PCAModel, components: tuple[int, int]) -> None:

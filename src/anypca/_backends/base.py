@@ -8,7 +8,7 @@ import array_api_compat
 import array_api_extra as xpx
 import numpy as np
 
-from anypca._precision import DOUBLE, SINGLE, Precision
+from anypca._precision import DOUBLE, RUN, SINGLE, Precision
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any
@@ -39,18 +39,7 @@ class CrossSum:
         self.sum: Array = None
 
     def add(self, block: Array) -> None:
-        be, xp = self.backend, self.backend.xp
-        rows, width = block.shape
-        run = max(be.float32_run, width)
-        whole = rows - rows % run
-        if block.dtype == xp.float32 and whole > run:
-            # A long float32 dot product loses digits, so short runs are multiplied as a stack.
-            runs = xp.reshape(block[:whole, :], (-1, run, width))
-            self.sum = be.accumulate(self.sum, xp.sum(runs.mT @ runs, axis=0, dtype=be.wide))
-            if whole == rows:
-                return
-            block = block[whole:, :]
-        self.add_product(block.T @ block)
+        self.add_product(self.backend.cross(block))
 
     def add_product(self, product: Array) -> None:
         self.sum = self.backend.accumulate(self.sum, product)
@@ -68,12 +57,14 @@ class Backend:
     costs = CPU_COSTS
     #: False where float32 products are rounded to fewer bits and `guard` cannot stop it.
     float32_is_exact = True
-    #: The longest float32 dot product that is trusted to keep its digits.
-    float32_run = 512
+    #: The most rows whose float32 `cross` is still float32.
+    float32_run = RUN
     #: From this share of filled cells on, a sparse cross product is formed from dense runs.
     dense_product_fill = 0.025
-    #: Whether arrays are bare host memory with no graph: they can be cached, and put in tables.
+    #: Whether arrays are bare host memory with no graph, which can be put in tables.
     is_plain = False
+    #: Whether `freeze` holds, so that what is derived from its results may be kept.
+    is_frozen = False
 
     def __init__(self, name: str, xp: Any, device: Any, has_float64: bool) -> None:
         self.name = name
@@ -120,6 +111,14 @@ class Backend:
         """Tell whether data of `dtype` gives a float32 model."""
         return bool(self.working_dtype(dtype) == self.xp.float32)
 
+    def grain(self, dtype: DType) -> float:
+        """Return the spread, beside its mean, up to which a column of `dtype` is only rounding."""
+        if not self.is_floating(dtype):
+            return 0.0
+        # Half precision has so few digits that a few units in the last place can be data.
+        eps = float(self.xp.finfo(dtype).eps)
+        return eps if eps > SINGLE.eps else 3 * max(eps, self.precision(self.wide).eps)
+
     def cast(self, x: Array, dtype: DType) -> Array:
         return x if x.dtype == dtype else self.xp.astype(x, dtype)
 
@@ -162,7 +161,7 @@ class Backend:
         return None
 
     def freeze(self, x: Array) -> Array:
-        """Make an array read-only, where the library can."""
+        """Return an array that nothing can change, where the library has such."""
         return x
 
     def writable(self, shape: tuple[int, ...], dtype: DType) -> Array | None:
@@ -192,6 +191,9 @@ class Backend:
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         return [function(share) for share in shares]
+
+    def stop_if_abandoned(self) -> None:
+        """Raise in a share of `map` whose result is no longer wanted."""
 
     # Tracing and gradients
 
@@ -238,19 +240,46 @@ class Backend:
         """Return ``left @ right``, for operands that may be large and a result that is thin."""
         return left @ right
 
-    def column_sums(self, weights: Array, block: Array) -> Array:
-        return weights @ block
+    def in_runs(self, reduce: Callable[..., Array], *arrays: Array) -> Array:
+        """Apply a sum over rows to `RUN` of them at a time, and add up in the widest float.
+
+        The arrays have shape (..., n, any), and `reduce` must leave (..., 1, any).
+        """
+        xp, rows = self.xp, arrays[0].shape[-2]
+        if rows <= RUN:
+            return self.cast(reduce(*arrays), self.wide)
+        whole = rows - rows % RUN
+        runs = (
+            xp.reshape(x[..., :whole, :], (*x.shape[:-2], whole // RUN, RUN, x.shape[-1]))
+            for x in arrays
+        )
+        total = xp.sum(reduce(*runs), axis=-3, dtype=self.wide)
+        return total if whole == rows else total + reduce(*(x[..., whole:, :] for x in arrays))
+
+    def column_sums(self, weights: Array, x: Array) -> Array:
+        """Return the sums over the rows, each times its weight, of shape (..., 1, d)."""
+        return self.in_runs(lambda shares, rows: shares.mT @ rows, weights[:, None], x)
 
     def column_squares(self, x: Array) -> Array:
         """Return the sums of squares over the rows, of shape (..., 1, d)."""
-        return self.xp.sum(x * x, axis=-2, keepdims=True)
+        return self.in_runs(lambda rows: self.xp.sum(rows * rows, axis=-2, keepdims=True), x)
 
     def row_squares(self, x: Array) -> Array:
         return self.xp.sum(x * x, axis=-1)
 
     def cross(self, x: Array) -> Array:
-        """Return ``x.mT @ x`` for a matrix or a stack."""
-        return x.mT @ x
+        """Return ``x.mT @ x`` for a matrix or a stack. Long sums come in the widest float."""
+        xp, (*leading, rows, width) = self.xp, x.shape
+        if rows <= RUN:
+            return x.mT @ x
+        # Short runs are multiplied as stacks, whose products are no larger than `x`.
+        run, total = min(max(width, RUN // 4), RUN), None
+        whole, step = rows - rows % run, run * max(1, rows // width)
+        for start in range(0, whole, step):
+            part = x[..., start : min(start + step, whole), :]
+            runs = xp.reshape(part, (*leading, part.shape[-2] // run, run, width))
+            total = self.accumulate(total, xp.sum(runs.mT @ runs, axis=-3, dtype=self.wide))
+        return total if whole == rows else self.accumulate(total, self.cross(x[..., whole:, :]))
 
     def total(self, x: Array) -> float:
         return float(self.xp.sum(self.detach(x)))
@@ -261,6 +290,9 @@ class Backend:
     def take_along_rows(self, x: Array, indices: Array) -> Array:
         """Return one entry of each row, given `indices` of shape (..., 1)."""
         return self.xp.take_along_axis(x, indices, axis=-1)
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return self.xp.take(x, indices, axis=0)
 
     def diagonal(self, matrix: Array) -> Array:
         """Return a copy of the diagonal."""

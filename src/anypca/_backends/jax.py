@@ -40,6 +40,8 @@ _with_gradient.defjvp(_pushforward)
 class JaxBackend(Backend):
     """JAX arrays on one device, or tracers."""
 
+    is_frozen = True
+
     def __init__(self, x: Array) -> None:
         placed = not isinstance(x, jax.core.Tracer) and len(x.devices()) == 1
         super().__init__("jax", jnp, x.device if placed else None, jax.config.jax_enable_x64)

@@ -67,6 +67,10 @@ def _split(rows: Array, parts: int) -> list[Array]:
     return [rows[start : start + step] for start in range(0, length, step)]
 
 
+def _column_products(left: Array, right: Array) -> Array:
+    return np.einsum("...ij,...ij->...j", left, right)[..., None, :]
+
+
 @contextmanager
 def _quiet_and_limited() -> Iterator[None]:
     with np.errstate(all="ignore"), CORES.claimed(holders=1):
@@ -77,14 +81,14 @@ class NumPyBackend(Backend):
     """NumPy arrays, and the host memory of other libraries."""
 
     best_block = 1 * MB
-    float32_run = 2**16  # BLAS sums in short runs itself.
-    is_plain = True
+    float32_run = 2**16  # BLAS cuts a cross product into runs of a few hundred rows itself.
+    is_plain = is_frozen = True
 
     def __init__(self) -> None:
         super().__init__("numpy", np, "cpu", has_float64=True)
 
     def is_floating(self, dtype: DType) -> bool:
-        return bool(dtype.kind == "f")
+        return np.dtype(dtype).kind == "f"
 
     def is_real(self, dtype: DType) -> bool:
         return dtype.kind in "fiub"
@@ -107,9 +111,11 @@ class NumPyBackend(Backend):
         return x
 
     def freeze(self, x: Array) -> Array:
-        x = np.asarray(x, order="C")
-        x.setflags(write=False)
-        return x
+        # Unlike a flag, a buffer of bytes cannot be made writable again, nor be another's memory.
+        x = np.asarray(x)
+        if type(x.base) is bytes:
+            return x
+        return np.ndarray(x.shape, x.dtype, x.tobytes())
 
     def written(self, x: Array, index: Any, values: Array) -> Array:
         x[index] = values
@@ -130,6 +136,9 @@ class NumPyBackend(Backend):
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         return CORES.map(function, shares)
 
+    def stop_if_abandoned(self) -> None:
+        CORES.stop_if_abandoned()
+
     def shifted(self, block: Array, origin: Array) -> Array:
         if block.ndim == 2 and block.size > _MANY_CELLS and block.flags.c_contiguous:
             # NumPy's inner loop runs along a row, so short rows are laid end to end.
@@ -149,6 +158,9 @@ class NumPyBackend(Backend):
         if x.ndim > 2:
             return super().take_along_rows(x, indices)
         return x[np.arange(len(x))[:, None], indices]
+
+    def take_rows(self, x: Array, indices: Array) -> Array:
+        return x[indices]  # `take` would first copy all of a strided array.
 
     def total(self, x: Array) -> float:
         return float(np.add.reduce(x, axis=None))
@@ -184,19 +196,21 @@ class NumPyBackend(Backend):
         pairs = list(zip(_split(left.T, workers), _split(right, workers), strict=True))
         return sum(self.map(lambda pair: multiply(pair[0].T, pair[1]), pairs))
 
-    def column_sums(self, weights: Array, block: Array) -> Array:
-        if CORES.sharing or type(block) is not np.ndarray or block.shape[1] < _LARGE_WIDTH:
-            return weights @ block
+    def column_sums(self, weights: Array, x: Array) -> Array:
+        if CORES.sharing or x.shape[-1] < _LARGE_WIDTH:
+            return super().column_sums(weights, x)
         # Threads woken for this would spin on while SciPy's multiply the next block.
-        return np.einsum("i,ij->j", weights, block)
+        return self.in_runs(_column_products, weights[:, None], x)
 
     def column_squares(self, x: Array) -> Array:
-        return np.einsum("...ij,...ij->...j", x, x)[..., None, :]
+        return self.in_runs(lambda rows: _column_products(rows, rows), x)
 
     def row_squares(self, x: Array) -> Array:
         return np.einsum("...j,...j->...", x, x)
 
     def cross(self, x: Array) -> Array:
+        if x.shape[-2] > self.float32_run:
+            return super().cross(x)
         workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
         if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:
             with self._cores_for(x):

@@ -11,6 +11,7 @@ from anypca._precision import Precision
 
 _MAX_ROUNDS = 5
 _MAX_DEGREE = 16
+_MAX_SQUARINGS = 6
 
 
 def leading_of_stack(stack: Array, count: int, precision: Precision) -> tuple[Array, Array]:
@@ -43,7 +44,11 @@ def _iterate(
         rows, product, top = mix @ rows, mix @ product, found[:, :count]
         residuals = np.linalg.norm(product[:, :count] - top[..., None] * rows[:, :count], axis=2)
         excess = (residuals / (precision.relative * abs(top) + 4 * eps * top[:, :1])).max(axis=1)
-        done = excess <= 1
+        converged = excess <= 1
+        done = converged.copy()
+        done[converged] = _are_leading(
+            stack[converged], top[converged], rows[converged, :count], precision
+        )
         values[left[done]], vectors[left[done]] = (top * traces[left])[done], rows[done, :count]
 
         # The filter damps all under the last Ritz value. Each degree amplifies the rest so much:
@@ -52,7 +57,7 @@ def _iterate(
         needed = np.log(4 * np.maximum(excess, 1)) / last
         # Past this degree, the first vectors would swamp the last or overflow.
         most = np.clip(np.minimum(-np.log(eps) / (first - last + eps), 70 / first), 1, _MAX_DEGREE)
-        going = ~done & (needed <= rounds_left * most)
+        going = ~converged & (needed <= rounds_left * most)
         direct.append(left[~done & ~going])
         if not going.any():
             break
@@ -61,6 +66,27 @@ def _iterate(
         degree = int(min(np.ceil(needed[going].max()), most[going].min()))
         rows = _filtered(stack, rows, product, edge[going, None, None], degree)
     return np.concatenate(direct)
+
+
+def _are_leading(rest: Array, values: Array, vectors: Array, precision: Precision) -> Array:
+    """Tell for each matrix whether it provably has no larger eigenvalue. `rest` is overwritten.
+
+    With the pairs taken out and the last value as the unit, every eigenvalue must be under 1. The
+    Frobenius norm bounds them all, and each squaring brings that bound nearer to the largest.
+    """
+    level = values[:, -1] * (1 + precision.relative) + 4 * precision.eps * values[:, 0]
+    rest -= (vectors.mT * values[:, None, :]) @ vectors
+    rest *= 1 / level[:, None, None]
+    proved, left = np.zeros(len(rest), bool), np.arange(len(rest))
+    for _ in range(_MAX_SQUARINGS + 1):
+        flat = rest.reshape(len(rest), rest.shape[1] ** 2)
+        proved[left] = small = np.vecdot(flat, flat) <= 1
+        if small.all():
+            break
+        if small.any():
+            left, rest = left[~small], rest[~small]
+        rest = rest @ rest
+    return proved
 
 
 def _filtered(stack: Array, rows: Array, product: Array, edge: Array, degree: int) -> Array:

@@ -1,14 +1,14 @@
 """Threads over row blocks, each with single-threaded BLAS.
 
 That beats BLAS's own threads on narrow data, and it keeps the separate pools of NumPy and SciPy
-from spinning against each other. The limit is process-wide, so its users are counted and the last
-one out restores it.
+from spinning against each other. The limit is process-wide, so its users are counted, and the last
+one out undoes what we changed and nothing else.
 """
 
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cached_property
@@ -20,13 +20,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _sharing = ContextVar("sharing", default=False)
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 class Cores:
     """Hands the cores to our pool or to BLAS."""
 
     def __init__(self) -> None:
-        self._saved: list[int] = []
+        #: The threads that each library had when we last held it at one; None while we do not.
+        self._found: list[int] | None = None
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -50,10 +52,17 @@ class Cores:
 
     def _apply(self) -> None:
         limited = self._holders and not self._lifters
-        for index, threads in enumerate(self._saved):
-            self._libraries[index].set_num_threads(1 if limited else threads)
-        if not self._holders:
-            self._saved = []
+        if limited and self._found is None:
+            self._found = [library.num_threads for library in self._libraries]
+            for library, threads in zip(self._libraries, self._found, strict=True):
+                if threads > 1:
+                    library.set_num_threads(1)
+        elif not limited and self._found is not None:
+            for library, threads in zip(self._libraries, self._found, strict=True):
+                # Any other count was set by someone else meanwhile, and stands.
+                if threads > 1 and library.num_threads == 1:
+                    library.set_num_threads(threads)
+            self._found = None
 
     @contextmanager
     def claimed(self, *, holders: int = 0, lifters: int = 0) -> Iterator[None]:
@@ -66,32 +75,44 @@ class Cores:
 
     def _count(self, holders: int, lifters: int) -> None:
         with self._lock:
-            if not self._holders:
-                self._saved = [library.num_threads for library in self._libraries]
             self._holders += holders
             self._lifters += lifters
             self._apply()
 
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
-        return 1 if _sharing.get() or self._lifters else min(self._saved, default=1)
+        return 1 if _sharing.get() else min(self._found or [1])
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Divide the shares among this thread and as many of the pool's as there are cores."""
 
         def run(start: int) -> list[R]:
-            return [function(share) for share in shares[start : start + step]]
+            results = []
+            for share in shares[start : start + step]:
+                self.stop_if_abandoned()
+                results.append(function(share))
+            return results
 
         step = -(-len(shares) // self.workers())
         if step == len(shares):
             return run(0)
-        with self.as_one_share():
-            starts = range(step, len(shares), step)
-            others = [self._pool.submit(copy_context().run, run, start) for start in starts]
-            try:
+        abandoned, others = threading.Event(), []
+        token = _abandoned.set(abandoned)
+        try:
+            with self.as_one_share():
+                for start in range(step, len(shares), step):
+                    others.append(self._pool.submit(copy_context().run, run, start))
                 return run(0) + [result for future in others for result in future.result()]
-            finally:
-                wait(others)
+        finally:
+            # After an error or Ctrl-C, the other threads stop at their next block.
+            abandoned.set()
+            _abandoned.reset(token)
+            wait([future for future in others if not future.cancel()])
+
+    def stop_if_abandoned(self) -> None:
+        abandoned = _abandoned.get()
+        if abandoned is not None and abandoned.is_set():
+            raise CancelledError
 
     @contextmanager
     def as_one_share(self) -> Iterator[None]:

@@ -38,6 +38,8 @@ class _FullPrecision:
     def _restore(self) -> None:
         while self.lowered:
             setting, found = self.lowered.pop()
+            if setting.fp32_precision != "ieee":  # Someone else has set it meanwhile.
+                continue
             # The value may have been inherited from `torch.backends`, so try that first.
             setting.fp32_precision = "none"
             if setting.fp32_precision != found:

@@ -9,7 +9,7 @@ from anypca._backends import DType
 from anypca._options import Options
 from anypca._solvers import cross_product, em, krylov, randomized, svd
 from anypca._solvers.orthogonal import null_directions, orthonormal
-from anypca._solvers.plan import Plan, Problem, plan
+from anypca._solvers.plan import Plan, Problem, most_components, plan
 from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Imprecise, Spectrum, Stalled, Wanted
 from anypca._sources.base import Source
@@ -30,7 +30,10 @@ def solve(source: Source, options: Options) -> Solution:
     most = count_to_find(options, source.count, width)
     if options.missing == "em":
         _refuse_impossible_em(options, min(source.count.rows - 1, width))
-    wanted = Wanted(max(1, min(most, rows)), options.fraction)
+    cells = rows * width if source.nonzeros is None else source.nonzeros
+    # Batches cannot be read by columns, so their rows being few is no help.
+    limit = most_components(rows if source.has_columns else width, width, cells)
+    wanted = Wanted(max(1, min(most, rows)), source.promise.beyond(options.fraction), limit)
     double = source.dtype != be.xp.float32
     facts = (source.has_rows, source.has_columns, source.fetch_cost, be.costs)
     problem = Problem(rows, width, wanted, source.nonzeros, double, *facts)
@@ -116,7 +119,8 @@ def _in_data_units(z: Centred, found: Spectrum, count: int, chosen: Plan) -> Sol
         )
     report = Report(chosen.solver, chosen.reason, z.source.passes, found.residual, found.converged)
     rest, spread = be.full((), math.sqrt(leftover) * z.gain, be.wide), be.full((), dof, be.wide)
-    return Solution(axes, deviations, rest, spread, mean, z.std, z.count.n_samples, report)
+    size = (z.count.n_samples, z.count.dof)
+    return Solution(axes, deviations, rest, spread, mean, z.std, *size, report)
 
 
 def _refuse_impossible_em(options: Options, most: int) -> None:

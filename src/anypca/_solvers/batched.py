@@ -1,12 +1,15 @@
 """The direct solver for stacks, gradients and traced code: one call, whatever the leading axes."""
 
+import math
 from typing import Any, NamedTuple
 
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend
 from anypca._options import Options
+from anypca._precision import RUN
+from anypca._solvers.cross_product import agree
 from anypca._solvers.gradient import attached
-from anypca._solvers.orthogonal import null_directions
+from anypca._solvers.orthogonal import null_directions, shortened
 from anypca._solvers.solution import ARRAYS, Report, Solution, count_to_find, is_above_floor
 from anypca._solvers.spectrum import Wanted
 from anypca._sources.whole import Stack, Whole
@@ -61,7 +64,7 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
     count = min(asked, rows)
     if whole.options.fraction is not None:
         shares = squares * safe_inverse(xp, xp.sum(squares))
-        asked = count = Wanted(count, whole.options.fraction).among(xp, shares)
+        asked = count = Wanted(count, promise.beyond(whole.options.fraction)).among(xp, shares)
     others = squares[..., count:]
     leftover = xp.sum(others, axis=-1) + found.beyond[0]
     leftover_squares = xp.sum(others * others, axis=-1) + found.beyond[1]
@@ -82,6 +85,7 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
         (whole.mean * whole.unit)[..., 0, :],
         (whole.std * whole.unit)[..., 0, :],
         whole.stack.size.n_samples,
+        whole.stack.size.dof,
         Report(found.solver, _REASON, 1),
     )
 
@@ -99,7 +103,7 @@ def _decompose(whole: Whole, count: int, complete: bool) -> _Decomposed:
         found = _through_product(whole, whole.z_as(dtype), min(count, size), partial, safe)
         if found is not None:
             return found
-    values, vectors = be.svd(whole.z_as(be.wide))
+    values, vectors = be.svd(shortened(be, whole.z_as(be.wide)))
     return _Decomposed("svd", _above_floor(whole, values), vectors)
 
 
@@ -110,29 +114,39 @@ def _through_product(
     be, xp, promise = whole.be, whole.be.xp, whole.be.precision(whole.dtype)
     tall, size = z.shape[-2] >= z.shape[-1], min(z.shape[-2:])
     rank = min(whole.stack.size.rows - bool(whole.options.center), z.shape[-1])
-    matrix = be.cross(z if tall else z.mT)
+    matrix = be.cast(be.cross(z if tall else z.mT), z.dtype)
     squares, vectors = be.top_eigh(matrix, max(1, count) if partial and count < rank else size)
     beyond: tuple[Any, Any] = (0.0, 0.0)
     if squares.shape[-1] < size:
         rest = matrix - (vectors.mT * squares[..., None, :]) @ vectors
         parts = (xp.linalg.trace(rest), xp.sum(be.column_squares(rest), axis=(-2, -1)))
         beyond = (be.cast(parts[0], be.wide), be.cast(parts[1], be.wide))
-    squares = be.cast(squares, be.wide)
+    squares, doubtful, kept = be.cast(squares, be.wide), False, min(count, rank)
     if not safe:
         squares = xp.where(be.arange(squares.shape[-1]) < rank, squares, 0.0)
-        last, largest = squares[..., max(0, min(count, rank) - 1)], squares[..., 0]
-        sure = 2 * promise.product_error * largest <= promise.square_slack(last, largest)
+        last, largest = squares[..., max(0, kept - 1)], squares[..., 0]
+        slack = promise.square_slack(last, largest)
+        sure = 2 * promise.sum_error(0) * largest <= slack
         if count < rank:
             leftover = xp.sum(squares[..., count:], axis=-1) + beyond[0]
             total = leftover + xp.sum(squares[..., :count], axis=-1)
             sure = sure & promise.trusts_leftover(leftover * safe_inverse(xp, total), promise.eps)
-        if not be.all(sure | (largest == 0)):
+        # Only equal terms reach the worst error, so a near miss is checked against the data.
+        near_miss = promise.sum_error(min(max(z.shape[-2:]), RUN)) * largest > slack
+        trouble = be.total(xp.where(sure | (largest == 0), be.cast(near_miss, be.wide), math.inf))
+        if trouble == math.inf:
             return None
+        doubtful = trouble > 0
     values = _above_floor(whole, safe_root(xp, squares))
-    if tall:
+    if tall and not doubtful:
         return _Decomposed("covariance", values, vectors, beyond)
-    vectors = be.product(vectors * be.cast(safe_inverse(xp, values), z.dtype)[..., None], z)
-    return _Decomposed("gram", values, vectors, beyond)
+    mix = vectors * be.cast(safe_inverse(xp, values), z.dtype)[..., None]
+    images = be.product(mix[..., :kept, :], z.mT) if tall else be.product(mix, z)
+    if doubtful and not agree(be, promise, squares[..., :kept], images[..., :kept, :]):
+        return None
+    return _Decomposed(
+        "covariance" if tall else "gram", values, vectors if tall else images, beyond
+    )
 
 
 def _above_floor(whole: Whole, values: Array) -> Array:

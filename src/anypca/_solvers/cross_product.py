@@ -6,6 +6,7 @@ then is more spent: wider products for float32 data, a second look at the small 
 
 from anypca._backends import Array, Backend, DType
 from anypca._options import Options
+from anypca._precision import Precision
 from anypca._solvers.costs import eigh_cost, formed
 from anypca._solvers.lanczos import Lanczos
 from anypca._solvers.orthogonal import orthonormal
@@ -24,18 +25,31 @@ def covariance(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
 
 def gram(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
     found = _solve(z, wanted, options.seed, COLUMNS)
-    xp, values = z.be.xp, found.values
-    rank = int(xp.count_nonzero(values > z.source.promise.floor**2 * values[0]))
+    be, xp, values, promise = z.be, z.be.xp, found.values, z.source.promise
+    rank = int(xp.count_nonzero(values > promise.floor**2 * values[0]))
     axes = z.combine(found.axes[:rank, :] / xp.sqrt(values[:rank, None]))
+    if z.dtype != be.wide and not agree(be, promise, values[:rank], axes):
+        raise Imprecise
     # Rounding leaks large components into small ones; orthonormalising in order removes that.
-    return found._replace(axes=orthonormal(z.be, axes))
+    return found._replace(axes=orthonormal(be, axes))
+
+
+def agree(be: Backend, promise: Precision, values: Array, images: Array) -> bool:
+    """Tell whether eigenvalues of a cross product hold for the data itself.
+
+    `images` are the eigenvectors times the data, over their singular values, so each should have
+    length 1. Equal rows or columns round alike, which the error of single entries does not show.
+    """
+    error = be.xp.abs(be.xp.sum(images * images, axis=-1) - 1) * values
+    return be.all(2 * error <= promise.square_slack(values, values[..., :1]))
 
 
 def _solve(z: Centred, wanted: Wanted, seed: int, axis: int) -> Spectrum:
     be, xp, promise = z.be, z.be.xp, z.source.promise
     matrix = z.cross(axis)
     diagonal = xp.linalg.diagonal(matrix)
-    trace, products = be.total(diagonal), be.precision(z.dtype)
+    trace, entry_error = be.total(diagonal), z.entry_error(axis)
+    trace_error = entry_error * float(diagonal @ diagonal) ** 0.5
     narrow = z.source.dtype != be.wide and matrix.shape[0] > _SMALL and not z.is_steep
     # Wide products of most components were chosen because the last ones may be small.
     narrow &= z.dtype != be.wide or wanted.fraction is not None or 2 * wanted.most < matrix.shape[0]
@@ -45,8 +59,9 @@ def _solve(z: Centred, wanted: Wanted, seed: int, axis: int) -> Spectrum:
         leftover = trace - be.total(values) if count < z.max_rank else 0.0
         slack = promise.square_slack(values, largest)
         # An entry's rounding is relative to its own two columns, not to the whole matrix.
-        product_error = products.product_error * ((vectors * vectors) @ be.cast(diagonal, dtype))
-        sure = count >= z.max_rank or promise.trusts_leftover(leftover, max(eps, products.eps))
+        product_error = entry_error * ((vectors * vectors) @ be.cast(diagonal, dtype))
+        sure = count >= z.max_rank or promise.trusts_leftover(leftover, max(eps, trace_error))
+        wanted.refuse_past_limit(count)
         if sure and be.all(product_error + 2 * eps * largest <= slack):
             break
         if z.dtype != be.wide and not (sure and be.all(product_error <= slack)):
@@ -100,7 +115,7 @@ def _refined(
     """Project the data on the doubtful trailing vectors and solve again among them, repeatedly."""
     be, xp, promise, size = z.be, z.be.xp, z.source.promise, vectors.shape[0]
     # The margin keeps what the sure vectors leak into the others under the floor.
-    error = 256 * be.precision(z.dtype).eps
+    error = max(256 * be.precision(z.dtype).eps, 2 * z.entry_error(axis))
     largest, done = float(values[0]), 0
     while True:
         slack = promise.square_slack(values[done:], largest)
@@ -118,6 +133,7 @@ def _refined(
 def from_all(z: Centred, values: Array, vectors: Array, wanted: Wanted) -> Spectrum:
     """Return the wanted part of a complete decomposition."""
     count = wanted.among(z.be.xp, values)
+    wanted.refuse_past_limit(count)
     others = values[count : z.max_rank]
     return Spectrum(
         values[:count], vectors[:count, :], float(z.be.xp.sum(others)), float(others @ others)

@@ -74,7 +74,9 @@ def solve(z: Centred, start: Spectrum, options: Options) -> Spectrum:
     noise = factors.noise if factors.noise > floor else 0.0
     leftover = noise * (width - count)
     shift = factors.mean * safe_inverse(xp, z.centring.factor * math.sqrt(z.count.weight))
-    squares = leftover**2 * max(spread, 1 / (width - count))
+    # Rows with fewer cells have residuals that vary more than those of complete rows.
+    spread *= (be.total(z.found.observed()) / z.count.weight - count) / (width - count)
+    squares = leftover**2 * (max(spread, 1 / (width - count)) + 1 / z.count.n_samples)
     return Spectrum(sizes * sizes + noise, axes, leftover, squares, change, shift, change <= tol)
 
 

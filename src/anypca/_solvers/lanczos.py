@@ -7,23 +7,39 @@ from typing import NamedTuple
 import numpy as np
 
 from anypca._backends import Array, Backend, DType
-from anypca._solvers.costs import Operator, eigh_cost
+from anypca._solvers.costs import Operator
+from anypca._solvers.evidence import Cycle, doubt, largest_tie, most_squares
 from anypca._solvers.orthogonal import orthonormal
-from anypca._solvers.plan import likely_count
+from anypca._solvers.plan import first_count
+from anypca._solvers.schedule import Schedule
 from anypca._solvers.spectrum import Stalled, Wanted
 
 MAX_STEPS = 2000
 #: A basis up to this many numbers is kept whole, which converges sooner than restarting.
 _ROOMY_BASIS = 2**24
+#: Eigenvalues known to this relative error are enough to bound the count that a fraction needs.
+_ROUGH = 0.05
+#: With fewer start vectors than this beside the copies of a value, another copy could hide.
+_LEAST_SPARE = 2
 
 
 class Ritz(NamedTuple):
-    """Converged eigenpairs, and the first random block with its product."""
+    """The leading eigenpairs, and what the run learnt of the others."""
 
     values: Array
     vectors: Array
     residual: float
-    probe: tuple[Array, Array]
+    #: The orthonormal rows that were searched, and all their Ritz values and residual norms.
+    search: tuple[Array, Array, Array]
+
+
+class _State(NamedTuple):
+    """What a test of convergence looks at. The last of the `cycles` is the present one."""
+
+    cycles: list[Cycle]
+    residuals: Array
+    overlap: Array
+    rounding: float
 
 
 class Lanczos(NamedTuple):
@@ -36,43 +52,34 @@ class Lanczos(NamedTuple):
     seed: int
     #: The cost of the alternative. `Stalled` is raised once finishing looks dearer.
     budget: float = math.inf
+    #: The largest eigenvalue that was taken out of the operator. Products still round with it.
+    removed: float = 0.0
 
     def solve(self, wanted: Wanted, tol: float) -> Ritz:
-        """Iterate until each residual is under `tol` times its eigenvalue, or at rounding level."""
-        xp, size = self.be.xp, self.operator.size
-        block = min(self.operator.best_block(likely_count(wanted, size)), size)
-        tie = 10 * max(tol * tol, self.be.precision(self.dtype).relative)
+        """Iterate until each residual is under `tol` times its eigenvalue, and none is missed."""
+        size = self.operator.size
+        block = min(self.operator.best_block(first_count(wanted, size)), size)
         while True:
             found = self._iterate(wanted, tol, block)
-            values, count = found.values, found.values.shape[0]
-            if count <= block:
+            if isinstance(found, Ritz):
                 return found
-            # A block finds only as many copies of an eigenvalue as it has vectors.
-            first, last = values[: count - block + 1], values[block - 1 :]
-            above_rounding = last > 16 * self.be.precision(self.dtype).eps * values[0]
-            if not bool(xp.any((first - last <= tie * first) & above_rounding)):
-                return found
-            block = min(count, 4 * block)
+            block = min(size, 4 * block, max(found, block) + 4)
 
-    def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz:
+    def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz | int:
+        """Return the eigenpairs or, if the block is too narrow for their ties, only their count."""
         be, xp, size, dtype = self.be, self.be.xp, self.operator.size, self.dtype
         rng = np.random.default_rng(self.seed)
-        count = likely_count(wanted, size)
-        schedule = _Schedule(
-            self.operator, block, self.budget, count if wanted.fraction is None else 0
-        )
+        count = first_count(wanted, size)
+        schedule = Schedule(self.operator, block, self.budget, 0 if wanted.fraction else count)
         basis, projected = be.full((0, size), 0.0, dtype), be.full((0, 0), 0.0, dtype)
-        rows, used, probe = orthonormal(be, be.random(rng, (block, size), dtype)), 0, None
+        rows, used, kept = orthonormal(be, be.random(rng, (block, size), dtype)), 0, 0
+        earlier: list[Cycle] = []
         for _ in range(MAX_STEPS):
-            start, used = used, used + rows.shape[0]
-            room = min(
-                size, max(3 * count + 4 * block, min(12 * count + 24 * block, _ROOMY_BASIS // size))
-            )
+            start, used, room = used, used + rows.shape[0], _room(count, block, size)
             if used > basis.shape[0]:
                 basis, projected = _grown(be, basis, projected, min(size, max(used, room + block)))
             basis = be.written(basis, (slice(start, used), ...), rows)
             product, span = self.apply(rows), basis[:used, :]
-            probe = probe or (rows, product)
             along = be.product(product, span.T)
             projected = be.written(projected, (slice(start, used), slice(0, used)), along)
             projected = be.written(projected, (slice(0, used), slice(start, used)), along.T)
@@ -80,35 +87,94 @@ class Lanczos(NamedTuple):
 
             restart = room <= used < size - block
             if schedule.is_due(used, count) or restart or used == size:
-                keep = min(used, count + max(block, count // 2)) if restart else min(used, count)
-                values, mix = be.top_eigh(
-                    projected[:used, :used], used if wanted.fraction else keep
-                )
-                count = _count_needed(be, wanted, values, used == size)
-                error = math.inf
-                if count <= used:
-                    ends = mix[:count, start:used]
-                    residuals = xp.sqrt(xp.abs(xp.sum((ends @ (beyond @ beyond.T)) * ends, axis=1)))
-                    floor = be.precision(dtype).eps * abs(float(values[0])) or 1e-30
-                    error = float(xp.max(residuals / (tol * xp.abs(values[:count]) + floor)))
-                    if error <= 1 or used == size:
-                        relative = float(xp.max(residuals / (xp.abs(values[:count]) + 1e3 * floor)))
-                        return Ritz(
-                            values[:count], be.product(mix[:count, :], span), relative, probe
-                        )
+                values, mix = be.top_eigh(projected[:used, :used], used)
+                cycle = Cycle(values, mix[:, kept : min(kept + block, used)], mix[:, start:used])
+                state = self._state([*earlier, cycle], beyond)
+                count = self._count(state, wanted, used == size)
+                error = 0.0 if used == size else math.inf
+                if count < used < size:
+                    error, spare = self._error(state, count, tol)
+                    if spare < _LEAST_SPARE:
+                        return count
+                if error <= 1:
+                    wanted.refuse_past_limit(wanted.among(xp, values))
+                    sizes = xp.abs(values[:count]) + 1e3 * state.rounding
+                    relative = float(xp.max(state.residuals[:count] / sizes))
+                    vectors = be.product(mix[:count, :], span)
+                    return Ritz(values[:count], vectors, relative, (span, values, state.residuals))
                 schedule.record(error, used, count)
-                restart = restart and count <= keep
+                restart = restart and _room(count, block, size) <= used
             if used + block > size:  # The last block is whatever is left of the space.
                 beyond = be.random(rng, (size - used, size), dtype)
             rows = orthonormal(be, beyond, span)
             if restart:
-                basis = be.written(basis, (slice(0, keep), ...), be.product(mix[:keep, :], span))
-                diagonal = be.eye(keep, dtype) * values[:keep]
-                projected, used = (
-                    be.written(projected, (slice(0, keep), slice(0, keep)), diagonal),
-                    keep,
-                )
+                earlier.append(Cycle(values, cycle.starts * 1, cycle.residuals @ (beyond @ rows.T)))
+                used = kept = count + max(block, (used - count) // 4)
+                basis = _rotated(be, basis, mix[:kept, :])
+                diagonal = be.eye(kept, dtype) * values[:kept]
+                projected = be.written(projected, (slice(0, kept), slice(0, kept)), diagonal)
+                del mix, cycle, state, diagonal  # Each is as large as the next decomposition.
         raise Stalled(f"it had not converged after {MAX_STEPS} steps")
+
+    def _state(self, cycles: list[Cycle], beyond: Array) -> _State:
+        xp, (values, _, ends) = self.be.xp, cycles[-1]
+        overlap = beyond @ beyond.T
+        residuals = xp.sqrt(xp.abs(xp.sum((ends @ overlap) * ends, axis=1)))
+        eps, largest = self.be.precision(self.dtype).eps, abs(float(values[0]))
+        level = max(largest, (largest * self.removed) ** 0.5, 16 * eps * self.removed)
+        rounding = eps * level or 1e-30
+        return _State(cycles, residuals, overlap, rounding)
+
+    def _error(self, state: _State, count: int, tol: float) -> tuple[float, int]:
+        """Return a number under 1 if the first pairs are done, and the start vectors to spare."""
+        be, xp, (*earlier, cycle) = self.be, self.be.xp, state.cycles
+        values, residuals = cycle.values[:count], state.residuals[:count]
+        error = float(xp.max(residuals / (tol * xp.abs(values) + state.rounding)))
+        spare = cycle.starts.shape[1]
+        if error > 1:
+            return error, spare
+        precision = be.precision(self.dtype)
+        margin, noise = max(tol, precision.relative), precision.absolute / precision.eps
+        level = abs(float(values[-1])) * (1 + margin) + 2 * state.rounding
+        spare -= largest_tie(be, values, residuals, level, state.rounding)
+        if spare < _LEAST_SPARE:
+            return math.inf, spare
+        cycles, size = [*earlier, cycle.without_leading(count)], self.operator.size
+        return doubt(be, cycles, state.overlap, level, noise * state.rounding, size, spare), spare
+
+    def _count(self, state: _State, wanted: Wanted, complete: bool) -> int:
+        """Return the count wanted or, for a fraction not yet reached, an estimate of it."""
+        be, xp, values = self.be, self.be.xp, state.cycles[-1].values
+        count, found = wanted.among(xp, values), values.shape[0]
+        if wanted.fraction is None or complete:
+            return min(count, found) if complete else count
+        if count > found:
+            estimate = wanted.fewest_after(be, values[: max(1, found // 3)])
+            count = max(count, min(estimate, 4 * found, wanted.most))
+            if wanted.most > wanted.limit:
+                self._refuse_if_proved(state, wanted)
+        return min(count, wanted.limit)
+
+    def _refuse_if_proved(self, state: _State, wanted: Wanted) -> None:
+        """Refuse a fraction once the values known to be the leading ones put it past the limit."""
+        be, xp, values = self.be, self.be.xp, state.cycles[-1].values
+        rough = be.cast(state.residuals > _ROUGH * values, self.dtype)
+        settled = int(xp.count_nonzero(xp.cumulative_sum(rough)[:-1] == 0))
+        for count in {settled, settled // 2, settled // 8, min(settled, 1)} - {0}:
+            error, spare = self._error(state, count, _ROUGH)
+            if error > 1 or spare < _LEAST_SPARE:
+                continue
+            leading, rest = values[:count] * (1 + _ROUGH), math.inf
+            if len(state.cycles) == 1:
+                others = state.cycles[0].without_leading(count)
+                rest = most_squares(be, others, float(leading[-1]), self.operator.size)
+            wanted.refuse_past_limit(wanted.fewest_after(be, leading, rest))
+
+
+def _room(count: int, block: int, size: int) -> int:
+    """Return the rows at which the basis is restarted."""
+    roomy = min(12 * count + 24 * block, _ROOMY_BASIS // size)
+    return min(size, max(2 * count + 6 * block, roomy))
 
 
 def _grown(be: Backend, basis: Array, projected: Array, capacity: int) -> tuple[Array, Array]:
@@ -118,51 +184,11 @@ def _grown(be: Backend, basis: Array, projected: Array, capacity: int) -> tuple[
     return be.written(larger, (old, ...), basis), be.written(square, (old, old), projected)
 
 
-def _count_needed(be: Backend, wanted: Wanted, values: Array, complete: bool) -> int:
-    """Return the count wanted or, for a fraction not yet reached, an estimate of it."""
-    count, found = wanted.among(be.xp, values), values.shape[0]
-    if wanted.fraction is None or count <= found or complete:
-        return min(count, found) if complete else count
-    settled = max(1, found // 3)
-    short = wanted.fraction - float(be.xp.sum(values[:settled]))
-    estimate = settled + short / max(float(values[settled - 1]), 1e-30)
-    return max(count, int(min(estimate, wanted.most)))
-
-
-class _Schedule:
-    """Decides when convergence is worth testing, and when to give up."""
-
-    def __init__(self, operator: Operator, block: int, budget: float, count: int) -> None:
-        self.operator, self.block, self.budget = operator, block, budget
-        self.step, self.spent = 0, 0.0
-        self.last: tuple[int, float] | None = None
-        self.next_check = self._wait(0.6 * operator.steps(count, block), 3 * count + block, count)
-
-    def _wait(self, steps: float, used: int, count: int) -> float:
-        """Return the steps until the next test: up to `steps`, if tests are dear beside them."""
-        operator = self.operator
-        check = eigh_cost(used, count, operator.double, operator.costs) + 30 * operator.costs.call
-        return min(steps, 24 * check / operator.step_cost(self.block, used))
-
-    def is_due(self, used: int, count: int) -> bool:
-        self.step += 1
-        self.spent += self.operator.step_cost(self.block, used)
-        return self.step >= self.next_check and (used > count or self.step % 4 == 0)
-
-    def record(self, error: float, used: int, count: int) -> None:
-        operator, block = self.operator, self.block
-        expected = operator.steps(count, block)
-        left = max(1.0, expected - self.step)
-        if math.isfinite(error):
-            left = min(left, math.log(error) / 1.5) if self.step < expected else math.log(error)
-            if self.last and self.step > 0.6 * expected:
-                # Convergence speeds up, so the rate so far overstates what is left.
-                rate = (math.log(self.last[1]) - math.log(error)) / (self.step - self.last[0])
-                left = math.log(error) / (1.3 * max(rate, 0.08))
-            self.last = (self.step, error)
-        to_finish = left * operator.step_cost(block, used)
-        if count > used:
-            to_finish = max(to_finish, operator.krylov_cost(count, block) - self.spent)
-        if to_finish > self.budget or self.spent > 1.5 * self.budget:
-            raise Stalled("the spectrum is too flat for it to finish sooner")
-        self.next_check = self.step + self._wait(min(left, 0.5 * self.step + 1), used, count)
+def _rotated(be: Backend, basis: Array, mix: Array) -> Array:
+    """Replace the first rows by ``mix @ rows``, in panels so that no second basis is held."""
+    (kept, used), size = mix.shape, basis.shape[1]
+    step = max(1, be.block_budget // (8 * kept))
+    for first in range(0, size, step):
+        panel = slice(first, min(first + step, size))
+        basis = be.written(basis, (slice(0, kept), panel), be.product(mix, basis[:used, panel]))
+    return basis

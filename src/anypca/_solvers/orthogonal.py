@@ -6,10 +6,23 @@ import numpy as np
 
 from anypca._backends import Array, Backend, DType
 
+#: Sums of up to so many equal terms keep axes orthonormal, and a QR within the float64 floor.
+_PANEL, _QR_ROWS = 2**15, 2**12
+
 
 def without(rows: Array, basis: Array) -> Array:
     """Return the rows less their parts along an orthonormal basis."""
     return rows - (rows @ basis.T) @ basis
+
+
+def _overlap(be: Backend, rows: Array) -> Array:
+    """Return ``rows @ rows.T``. Axes can have long runs of equal entries, whose errors add up."""
+    if rows.shape[1] <= _PANEL:
+        return rows @ rows.T
+    total = be.cross_sum()
+    for start in range(0, rows.shape[1], _PANEL):
+        total.add(rows[:, start : min(start + _PANEL, rows.shape[1])].T)
+    return be.cast(total.total(), rows.dtype)
 
 
 def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array:
@@ -27,7 +40,7 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
         if against is not None:
             along = be.product(rows, against.T)
             rows, lost = rows - be.product(along, against), xp.sum(along * along, axis=1)
-        overlap = rows @ rows.T
+        overlap = _overlap(be, rows)
         lengths = xp.sqrt(be.diagonal(overlap) + lost)
         inverse = be.inverse_cholesky(overlap)
         growth = (
@@ -45,6 +58,22 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
             if against is None:
                 return rows
     raise np.linalg.LinAlgError("The axes could not be made orthonormal; try solver='svd'.")
+
+
+def shortened(be: Backend, rows: Array) -> Array:
+    """Return few rows with the same singular values and axes, by QR of one run of them at a time.
+
+    One factorisation of very many equal rows would add up their rounding errors.
+    """
+    xp, (*leading, length, width) = be.xp, rows.shape
+    run = max(_QR_ROWS, 8 * width)
+    if length <= 8 * run:
+        return rows
+    runs = xp.reshape(rows[..., : length - length % run, :], (*leading, length // run, run, width))
+    parts = [xp.reshape(be.triangle(runs), (*leading, length // run * width, width))]
+    if length % run:
+        parts.append(rows[..., length - length % run :, :])
+    return shortened(be, xp.concat(parts, axis=-2))
 
 
 def null_directions(be: Backend, first: int, last: int, width: int, dtype: DType) -> Array:

@@ -13,6 +13,7 @@ from anypca._solvers.spectrum import Wanted
 MAX_RESULT = 2**30
 #: Flat spectra take Krylov longer than estimated, so it has to win by this factor.
 KRYLOV_MARGIN = 1.25
+_FIRST_COUNT = 64
 
 
 class Problem(NamedTuple):
@@ -71,6 +72,17 @@ def likely_count(wanted: Wanted, size: int) -> int:
     return wanted.most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
 
 
+def first_count(wanted: Wanted, size: int) -> int:
+    """Return the count that an iteration sets out for. No memory is staked on a guess."""
+    return wanted.most if wanted.fraction is None else min(likely_count(wanted, size), _FIRST_COUNT)
+
+
+def most_components(rows: int, width: int, cells: int) -> int:
+    """Return the limit on the count, for data with so many stored `cells`."""
+    most = max(MAX_RESULT, cells) // width
+    return most if min(rows, width) <= MAX_SQUARE else min(most, MAX_SQUARE // 4)
+
+
 @functools.lru_cache(maxsize=256)
 def plan(problem: Problem, asked: str) -> Plan:
     """Return the solver that was `asked` for, or the cheapest; refuse what cannot be done."""
@@ -82,7 +94,7 @@ def plan(problem: Problem, asked: str) -> Plan:
         costs["gram"] = problem.direct_cost(n, d, passes=3)
     direct = min(costs, key=costs.__getitem__, default=None)
     count = likely_count(wanted, min(n, d))
-    _refuse_impossible(problem, asked, count, list(costs))
+    _refuse_impossible(problem, asked, list(costs))
     if asked != "auto":
         return Plan(asked, "it was asked for by name", direct)
     if not problem.has_rows:
@@ -97,8 +109,8 @@ def plan(problem: Problem, asked: str) -> Plan:
     return Plan(solver, reason, direct, costs[direct])
 
 
-def _refuse_impossible(problem: Problem, asked: str, count: int, direct: list[str]) -> None:
-    n, d = problem.rows, problem.width
+def _refuse_impossible(problem: Problem, asked: str, direct: list[str]) -> None:
+    n, d, wanted = problem.rows, problem.width, problem.wanted
     if (asked == "svd" and not problem.has_rows) or (asked == "gram" and not problem.has_columns):
         raise ValueError(
             f"solver={asked!r} does not work on moments or batches; use solver='auto'."
@@ -109,8 +121,8 @@ def _refuse_impossible(problem: Problem, asked: str, count: int, direct: list[st
             f"solver={asked!r} on {n} x {d} data needs a matrix above the limit of "
             f"{MAX_SQUARE} x {MAX_SQUARE} numbers. Use solver='auto' with a count of components."
         )
-    if count * d > max(MAX_RESULT, problem.cells) or (not direct and 4 * count > MAX_SQUARE):
+    if wanted.fraction is None and wanted.most > wanted.limit:
         raise ValueError(
-            f"{count} components of {n} x {d} data are above the limit "
-            f"({min(MAX_RESULT // d, MAX_SQUARE // 4)} at this width). Ask for fewer."
+            f"{wanted.most} components of {n} x {d} data are above the limit "
+            f"({wanted.limit} for this shape). Ask for fewer."
         )

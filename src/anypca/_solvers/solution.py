@@ -45,6 +45,7 @@ class Solution(NamedTuple):
     column_mean: Array
     column_std: Array
     n_samples: int
+    divisor: float
     report: Report
 
 

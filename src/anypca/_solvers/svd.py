@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._solvers.cross_product import from_all
+from anypca._solvers.orthogonal import shortened
 from anypca._solvers.spectrum import Spectrum, Wanted
 from anypca._sources.base import Block, Walk
 from anypca._sources.centred import Centred
@@ -31,7 +32,7 @@ def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
     be, explicit = z.be, z.centring.explicit
 
     def visit(blocks: Iterable[Block]) -> _Stacked:
-        parts = (_Stacked(be, [explicit(block)]) for block in blocks)
+        parts = (_Stacked(be, [shortened(be, explicit(block))]) for block in blocks)
         return functools.reduce(operator.add, parts, _Stacked(be, []))
 
     stacked = z.source.fold(visit, Walk(z.dtype, z.source.shape[1] ** 2, dense=True))

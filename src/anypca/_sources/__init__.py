@@ -8,7 +8,7 @@ from anypca._sources.base import Source
 from anypca._sources.chunked import StoreSource
 from anypca._sources.inputs import Input, moved, refuse_non_matrix
 from anypca._sources.memory import resident
-from anypca._sources.weights import checked_weights
+from anypca._sources.weights import checked_weights, in_row_order
 
 
 def as_source(given: Input, weights: Any = None, target: Backend | None = None) -> Source:
@@ -17,7 +17,7 @@ def as_source(given: Input, weights: Any = None, target: Backend | None = None) 
     refuse_non_matrix(data.shape)
     if given.kind == "dask" and any(map(math.isnan, data.shape)):
         raise ValueError("The Dask array has chunks of unknown size; call X.compute_chunk_sizes().")
-    weights = checked_weights(be, weights, data.shape[0])
+    weights = checked_weights(be, in_row_order(weights, given.index), data.shape[0])
     source: Source
     if given.kind == "dask":
         if target is not None:
@@ -31,5 +31,5 @@ def as_source(given: Input, weights: Any = None, target: Backend | None = None) 
         source = StoreSource(be, data, weights)
     else:
         source = resident(be, moved(given, be), weights)
-    source.names = given.names
+    source.names, source.grain = given.names, given.grain
     return source

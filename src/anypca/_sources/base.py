@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
 from anypca._backends import Array, Backend, DType
-from anypca._precision import DOUBLE, ONE_PASS_DOUBLE, Precision
+from anypca._labels import Names
+from anypca._precision import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
 from anypca._sources.weights import count_of
 from anypca._statistics import Statistics
 
@@ -44,6 +45,8 @@ class Request(NamedTuple):
     gaps: bool
     #: Whether a column that is tiny beside the others still needs all its digits.
     each_column: bool
+    #: Whether the rows cannot be read again to correct the sums.
+    final: bool = False
 
 
 Visit: TypeAlias = Callable[[Iterable[Block]], Any]
@@ -75,8 +78,13 @@ class Source:
     prefers_wide = False
     #: Stored cells, if the data is sparse.
     nonzeros: int | None = None
-    names: tuple[str, ...] | None = None
-    #: The statistics of the last fit, if they are complete and small enough to keep.
+    names: Names | None = None
+    #: The `Backend.grain` of the data as given: one number, or a NumPy array of one a column.
+    grain: Any = 0.0
+    #: The most terms of a cross product's entry that are added one after another.
+    run = RUN
+    #: Whether a fit should leave its statistics in `summed`, if they hold the scatter matrix.
+    resumable = False
     summed: Statistics | None = None
     progress = False
     passes = 0

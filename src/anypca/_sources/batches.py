@@ -4,13 +4,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from anypca._backends import Backend, DType
+import numpy as np
+
+from anypca._backends import Backend, DType, is_a
+from anypca._labels import Names
 from anypca._sources.base import add
 from anypca._sources.chunked import Chunked
 from anypca._sources.faults import magnitudes
 from anypca._sources.inputs import Input, moved, open_input, refuse_non_matrix
 from anypca._sources.memory import Resident, resident
-from anypca._sources.weights import checked_weights
+from anypca._sources.weights import checked_weights, is_labelled, on_host, places_of
 
 
 def without_label(batch: Any) -> Any:
@@ -19,12 +22,14 @@ def without_label(batch: Any) -> Any:
     return batch[0] if paired else batch
 
 
-def open_batch(batch: Any, names: tuple[str, ...] | None = None) -> Input:
+def open_batch(batch: Any, names: Names | None = None) -> Input:
     """Open rows that are to be summed up. Sums carry no gradient."""
     given = open_input(batch, names, view=False)
-    if given.be.is_traced(batch):
+    if given.kind == "array" and given.be.is_traced(given.data):
         raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
-    return given if given.be.name == "numpy" else open_input(given.be.detach(batch))
+    if given.be.name == "numpy" or isinstance(batch, Input):
+        return given
+    return open_input(given.be.detach(batch))
 
 
 def refuse_other_width(width: int, expected: int) -> None:
@@ -41,17 +46,33 @@ def length_of(batch: Any) -> int:
 
 def weighted_batches(batches: Iterable[Any], weights: Any) -> Iterator[tuple[Any, int, Any]]:
     """Yield each batch with the index of its first row and its slice of all the `weights`."""
-    start = 0
+    start, unused = 0, np.ones(len(weights), bool) if is_labelled(weights) else None
     for labelled in batches:
         batch = without_label(labelled)
         stop = start + length_of(batch)
-        if stop > start:
+        if stop > start and unused is not None:
+            yield batch, start, _by_label(weights, batch, slice(start, stop), unused)
+        elif stop > start:
             yield batch, start, None if weights is None else weights[start:stop]
         start = stop
     if weights is not None and length_of(weights) != start:
         raise ValueError(
             f"sample_weight has {length_of(weights)} entries for {start} rows; pass one each."
         )
+
+
+def _by_label(weights: Any, batch: Any, span: slice, unused: Any) -> Any:
+    """Return a batch's part of a series of weights, and strike it from the `unused`."""
+    places: Any = span
+    if is_a(batch, "pandas", "DataFrame") and not weights.index[span].equals(batch.index):
+        places = places_of(batch.index, weights, "sample_weight")
+    if not unused[places].all():
+        raise ValueError(
+            "sample_weight is matched with the rows by label, but a label comes in two batches. "
+            "Give all rows distinct labels, or pass sample_weight.to_numpy() to go by position."
+        )
+    unused[places] = False
+    return weights.iloc[places]
 
 
 class BatchSource(Chunked):
@@ -61,10 +82,14 @@ class BatchSource(Chunked):
 
     def __init__(self, be: Backend, batches: Iterable[Any], first: Input, weights: Any) -> None:
         self.batches, self.names, self.passes = batches, first.names, 1
-        rows, single = 0, True
-        for batch, _, _ in weighted_batches(batches, None):
+        rows, single, labelled, parts = 0, True, is_labelled(weights), []
+        for batch, _, part in weighted_batches(batches, weights if labelled else None):
             given, rows = open_batch(batch, self.names), rows + length_of(batch)
             single &= given.be.is_single(given.data.dtype)
+            if given.shape[1:] == first.shape[1:]:
+                self.grain = np.maximum(self.grain, given.grain)
+            parts.append(part)
+        weights = np.concatenate(list(map(on_host, parts))) if labelled else weights
         dtype: DType = be.xp.float32 if single else be.wide
         with be.guard():
             weights = checked_weights(be, weights, rows)
@@ -83,7 +108,7 @@ class BatchSource(Chunked):
                 piece = resident(be, moved(given, be), weights, (start, 0))
                 piece.names = self.names
                 total = add(total, work(piece))
-                checksum += float(xp.sum(magnitudes(piece, gaps=True)))
+                checksum += float(xp.sum(magnitudes(piece, gaps=True, weigh=True)))
                 if self.advance:
                     self.advance(rows)
         tolerance = 1e3 * be.precision(be.wide).eps * math.sqrt(self.shape[0])
@@ -92,7 +117,8 @@ class BatchSource(Chunked):
         ):
             raise ValueError(
                 "This fit reads the batches several times, but they changed between passes. Turn "
-                "off random augmentation and drop_last, or store the batches first."
+                "off random augmentation, drop_last and (with weights) shuffling, or store the "
+                "batches first."
             )
         self.checksum = checksum
         return total

@@ -54,6 +54,11 @@ class Sparse:
         values, columns = self.values[first:last], self.columns[first:last]
         return Sparse(self.be, values, columns, starts - first, self.shape[1])
 
+    def per_cell(self, per_row: Array) -> Array:
+        """Return the entry of each stored cell's row."""
+        cells = self.be.arange(self.values.shape[0])
+        return per_row[self.be.xp.searchsorted(self.starts, cells, side="right") - 1]
+
     def dense(self) -> Array:
         floating = cast(self.be, self, self.be.working_dtype(self.dtype))
         return self.be.densify(floating.native)
@@ -107,16 +112,53 @@ def weighted(be: Backend, data: Any, weights: Array | None) -> Any:
     roots = be.cast(be.xp.sqrt(weights), data.dtype)
     if not isinstance(data, Sparse):
         return data * roots[:, None]
-    rows = be.xp.searchsorted(data.starts, be.arange(data.values.shape[0]), side="right") - 1
-    return data.with_values(data.values * roots[rows])
+    return data.with_values(data.values * data.per_cell(roots))
 
 
-def add_cross(total: CrossSum, data: Any) -> None:
-    """Add ``data.T @ data`` to a running sum."""
+def only_rows(be: Backend, data: Any, counted: Array) -> Any:
+    """Put 0 in the rows that do not count, because 0 times NaN or inf would not be 0."""
+    zero = be.full((), 0, data.dtype)
+    if not isinstance(data, Sparse):
+        return be.xp.where(counted[:, None], data, zero)
+    return data.with_values(be.xp.where(data.per_cell(counted), data.values, zero))
+
+
+def _split(data: Sparse) -> tuple[Sparse, Sparse]:
+    """Return the first 18 bits of each float64 cell, and the rest (Veltkamp).
+
+    A sparse product adds its terms one after another. With so few bits, like terms add exactly.
+    """
+    stretched = data.values * (2.0**35 + 1)
+    head = stretched - (stretched - data.values)
+    return data.with_values(head), data.with_values(data.values - head)
+
+
+def column_sums(be: Backend, weights: Array, data: Any, exact: bool = False) -> Array:
+    """Return ``weights @ data`` in the widest float; if `exact`, with no error that adds up."""
+    if not isinstance(data, Sparse):
+        return be.column_sums(weights, data)[0, :]
+    if not exact:
+        return weights @ data
+    ones = be.xp.ones_like(weights)
+    cells = data if be.all(weights == 1) else data.with_values(data.values * data.per_cell(weights))
+    head, tail = _split(cells)
+    return ones @ head + ones @ tail
+
+
+def add_cross(total: CrossSum, data: Any, exact: bool = False) -> None:
+    """Add ``data.T @ data`` to a running sum; if `exact`, with no sparse error that adds up."""
     if not isinstance(data, Sparse):
         total.add(data)
-    elif data.values.shape[0] < data.be.dense_product_fill * data.shape[0] * data.shape[1]:
-        total.add_product(data.be.densify(data.native_transpose @ data.native))
-    else:
+    elif data.values.shape[0] >= data.be.dense_product_fill * data.shape[0] * data.shape[1]:
         for _, run in data.dense_runs():
+            data.be.stop_if_abandoned()
             total.add(run)
+    elif exact:
+        head, tail = _split(data)
+        add_cross(total, head)
+        if not data.be.all(tail.values == 0):
+            middle = data.with_values(head.values + tail.values / 2)
+            half = data.be.densify(middle.native_transpose @ tail.native)
+            total.add_product(half + half.T)
+    else:
+        total.add_product(data.be.densify(data.native_transpose @ data.native))

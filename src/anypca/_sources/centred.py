@@ -8,6 +8,7 @@ from typing import Any
 
 from anypca._backends import Array, Backend, DType
 from anypca._options import Options
+from anypca._precision import FARTHEST_GRAINS
 from anypca._sources.base import COLUMNS, ROWS, Block, Request, Source, Walk
 from anypca._sources.cells import Sparse, add_cross, cast, filled, mapped, shifted, weighted
 from anypca._sources.faults import refuse_empty_columns
@@ -16,8 +17,8 @@ from anypca._statistics import Statistics
 #: While the squared mean is under this multiple of the variance, a product with thin vectors
 #: can subtract it afterwards, which spares a shifted copy of each block.
 _MILD_OFFSET = 1000.0
-#: Up to this width a scatter matrix is kept after the fit, so that rows can be added later.
-MAX_RESUMABLE = 256
+#: Up to this width, a fit of few rows forms the scatter matrix whatever the solver.
+_NARROW = 256
 
 
 class Centring:
@@ -91,11 +92,11 @@ class Centred:
         gaps = options.missing != "raise"
         # With gaps, a second pass is cheaper than the three products that one pass would need.
         rows, width = source.shape
-        small = source.nonzeros is None and width <= MAX_RESUMABLE
+        small = source.nonzeros is None and width <= _NARROW
         trivial = small and rows * width * width < 3 * be.costs.call
         scatter = trivial or (scatter and not gaps)
         found = source.statistics(Request(dtype, scatter, gaps, options.scale))
-        if found.scatter is not None and width <= MAX_RESUMABLE:
+        if found.scatter is not None and source.resumable:
             source.summed, found = found, replace(found, scatter=found.scatter * 1)
         if found.present is not None:
             refuse_empty_columns(be, found.present <= 0, source.names)
@@ -104,9 +105,35 @@ class Centred:
         self.std = xp.sqrt(xp.abs(found.squares) / found.count.dof)
         if options.missing == "em" and found.present is not None:
             self.std = self.std * xp.sqrt(found.count.weight / found.present)  # Of observed cells.
+        if options.scale:
+            self.std = xp.where(self._only_rounding(), 0.0, self.std)
         self._normalise(options.scale)
         if found.unit is not None:
             self.mean, self.std = self.mean * found.unit, self.std * found.unit
+
+    def _only_rounding(self) -> Array:
+        """Tell which columns vary by a few units in their last place. Scaling must not see that."""
+        be, xp, source, found = self.be, self.be.xp, self.source, self.found
+        grain = source.grain if isinstance(source.grain, float) else be.from_numpy(source.grain)
+        reach = grain * xp.abs(self.mean)
+        suspect = (self.std > 0) & (self.std <= reach)
+        if not source.has_rows or not bool(xp.any(suspect)):
+            return suspect
+
+        # Among many rows, one real step has a small deviation too.
+        def far_cells(block: Block) -> tuple[Array]:
+            steps = xp.abs(shifted(be, block.data, self.mean, found.unit))
+            far = be.cast(steps > FARTHEST_GRAINS * reach, be.wide)
+            return (block.row_weights(be, be.wide) @ far,)
+
+        return suspect & (source.sum(far_cells, Walk(be.wide, dense=True))[0] == 0)
+
+    def entry_error(self, axis: int) -> float:
+        """Return the relative error of an entry of `cross`, at the worst."""
+        source, terms = self.source, self.source.shape[axis]
+        by_sparse_rows = axis == COLUMNS and source.nonzeros is not None
+        run = source.nonzeros if by_sparse_rows else source.run
+        return self.be.precision(self.dtype).sum_error(min(terms, run or 0))
 
     def _normalise(self, scale: bool) -> None:
         """Set `factor`, and `gain`, which turns singular values of Z into standard deviations."""
@@ -213,20 +240,21 @@ class Centred:
         along -= 0.5 * (along @ roots) * roots
         return be.add_outer(be.add_outer(gram, -along, roots), -roots, along)
 
-    def apply(self, rows: Array) -> Array:
-        """Return ``rows @ Z.T @ Z``."""
+    def apply(self, rows: Array) -> tuple[Array, Array | None]:
+        """Return ``rows @ Z.T @ Z`` and, where Z is at hand, the squared lengths of ``Z @ row``."""
         be = self.be
         if not self.source.has_rows:
-            return rows @ self._measured_scatter
+            return rows @ self._measured_scatter, None
         z = self.centring
         axes = rows * z.factor
 
-        def terms(block: Block) -> tuple[Array]:
+        def terms(block: Block) -> tuple[Array, Array]:
             parts = z.parts(block, thin=True)
-            return (z.combined(block, parts, z.scores(block, parts, axes).T),)
+            scores = z.scores(block, parts, axes)
+            return z.combined(block, parts, scores.T), be.column_squares(be.cast(scores, be.wide))
 
-        (product,) = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
-        return be.cast(product * z.factor, self.dtype)
+        product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
+        return be.cast(product * z.factor, self.dtype), squares[0, :]
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""

@@ -13,7 +13,7 @@ from anypca._backends import Array, Backend
 from anypca._sources.base import ROWS, Block, Walk, add
 from anypca._sources.chunked import Chunked
 from anypca._sources.inputs import Input, open_input
-from anypca._sources.memory import Resident, resident
+from anypca._sources.memory import Resident, SparseSource, resident
 
 _FAN_IN = 4
 #: Chunks joined into whole rows or columns are cut down to about this many cells.
@@ -32,13 +32,15 @@ def _merge(*parts: Any) -> Any:
     return functools.reduce(add, parts)
 
 
-def _map_chunk(chunk: Any, function: Any, like: Array, walk: Walk, block_info: Any) -> Array:
-    top = block_info[0]["array-location"][0][0]
+def _map_chunk(
+    chunk: Any, function: Any, like: Array, walk: Walk, weights: Any, block_info: Any
+) -> Array:
+    top, bottom = block_info[0]["array-location"][0]
 
     def work(piece: Resident) -> Any:
         return piece.fold(lambda blocks: [*map(function, blocks)], walk)
 
-    parts = _on_chunk(work, chunk, None, (top, 0))
+    parts = _on_chunk(work, chunk, None if weights is None else weights[top:bottom], (top, 0))
     return like if parts is None else open_input(like).be.xp.concat(parts)
 
 
@@ -55,6 +57,7 @@ class DaskSource(Chunked):
         if open_input(self.array._meta).kind == "sparse":
             # Counting would cost a pass. The plan only needs to know that the data is sparse.
             self.nonzeros = math.prod(self.shape) // 20
+            self.run = SparseSource.max_block_rows
 
     def _whole_lines(self, axis: int) -> Any:
         """Return the array in chunks of whole rows or whole columns."""
@@ -105,7 +108,9 @@ class DaskSource(Chunked):
     ) -> Any:
         array = self._whole_lines(ROWS)
         lazy = array.map_blocks(
-            functools.partial(_map_chunk, function=function, like=like, walk=walk),
+            functools.partial(
+                _map_chunk, function=function, like=like, walk=walk, weights=self.weights
+            ),
             chunks=(array.chunks[0], *((size,) for size in like.shape[1:])),
             drop_axis=[1] if like.ndim == 1 else [],
             meta=like,

@@ -1,9 +1,9 @@
 """The slow, careful pass, made only when the sums show a bad cell or an extreme magnitude."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from anypca._backends import Array, Backend
+from anypca._labels import Names, listing
 from anypca._sources.base import Block, Source, Walk
 from anypca._sources.cells import cast, filled, mapped
 
@@ -12,18 +12,12 @@ class BadCell(ValueError):
     """A cell is infinite, or missing where that is not allowed."""
 
 
-def column_label(names: tuple[str, ...] | None, index: int) -> str:
+def column_label(names: Names | None, index: int) -> str:
     return str(index) if names is None else repr(names[index])
 
 
-def listing(labels: Iterable[Any], most: int = 10) -> str:
-    texts = [str(label) for label in labels]
-    more = f" and {len(texts) - most} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
-
-
 def refuse_bad_cells(
-    be: Backend, data: Any, gaps: bool, first_row: int = 0, names: tuple[str, ...] | None = None
+    be: Backend, data: Any, gaps: bool, first_row: int = 0, names: Names | None = None
 ) -> None:
     """Raise for the first cell that is infinite, or NaN where `gaps` are not allowed."""
     xp, flag = be.xp, be.xp.float32
@@ -46,7 +40,7 @@ def refuse_bad_cells(
             )
 
 
-def refuse_empty_columns(be: Backend, empty: Array, names: tuple[str, ...] | None) -> None:
+def refuse_empty_columns(be: Backend, empty: Array, names: Names | None) -> None:
     if bool(be.xp.any(empty)):
         indices = be.to_numpy(be.xp.nonzero(empty)[0])
         labels = listing(column_label(names, int(index)) for index in indices)
@@ -55,13 +49,13 @@ def refuse_empty_columns(be: Backend, empty: Array, names: tuple[str, ...] | Non
         )
 
 
-def magnitudes(source: Source, gaps: bool) -> Array:
+def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
     """Return each column's sum of absolute values, or raise for a bad cell."""
     be, xp = source.be, source.be.xp
 
     def terms(block: Block) -> tuple[Array]:
         sizes = mapped(be, cast(be, block.data, be.wide), xp.abs)
-        ones = be.full((sizes.shape[0],), 1.0, be.wide)
+        ones = (block if weigh else block._replace(weights=None)).row_weights(be, be.wide)
         sums = ones @ sizes
         if be.all(xp.isfinite(sums)):
             return (sums,)

@@ -1,73 +1,101 @@
 """pandas, polars and Arrow tables, through narwhals."""
 
+import importlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from anypca._backends import Array
-from anypca._sources.faults import listing
+from anypca._backends import HOST, Array
+from anypca._labels import Labels, Level, Names, column_order, listing
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d. ']*\d,\d+([eE][-+]?\d+)?\s*")
 
 
-def read_frame(table: Any, wanted: tuple[str, ...] | None) -> tuple[Array, tuple[str, ...], str]:
-    """Return a table's numbers, column names and library, its columns in the order `wanted`."""
+def read_frame(table: Any, wanted: Names | None) -> tuple[Array, Names, str, Any, Array | None]:
+    """Return a table's numbers, labels, library, row index and grains, in the order `wanted`."""
     if not nw.dependencies.is_into_dataframe(table):
         raise TypeError(
             f"This {type(table).__name__} of {type(table).__module__.partition('.')[0]} is not in "
             "memory. Collect or compute it first, or pass a Dask array, or batches to fit_batches."
         )
     pandas = nw.dependencies.is_pandas_dataframe(table)
-    labels = table.columns.tolist() if pandas else getattr(table, "column_names", table.columns)
-    names = tuple(map(str, labels))
+    names: Names = labels_of(table)
     if len(set(names)) < len(names):
         repeated = [repr(name) for name, times in Counter(names).items() if times > 1]
         raise ValueError(f"Duplicate column names: {listing(repeated)}. Rename or drop them.")
     order = None if wanted is None or wanted == names else column_order(names, wanted)
-    if pandas and all(isinstance(t, np.dtype) and t.kind in "fiu" for t in set(table.dtypes)):
+    dtypes, grains = set(table.dtypes) if pandas else set(), None
+    if pandas and all(isinstance(t, np.dtype) and t.kind in "fiu" for t in dtypes):
         values, library = table.to_numpy(), "pandas"  # No copy, and no work per column.
+        if len(dtypes) > 1:
+            grain_of = {dtype: HOST.grain(dtype) for dtype in dtypes}
+            grains = np.array([grain_of[dtype] for dtype in table.dtypes])
     else:
-        frame = nw.from_native(table.set_axis(names, axis=1) if pandas else table, eager_only=True)
-        values, library = _numbers(frame), str(frame.implementation)
-    return (
-        (values, names, library) if order is None else (values[:, order], wanted or names, library)
-    )
+        texts = list(map(str, names))
+        texts = texts if len(set(texts)) == len(texts) else list(map(repr, names))
+        frame = nw.from_native(table.set_axis(texts, axis=1) if pandas else table, eager_only=True)
+        (values, grains), library = _numbers(frame), str(frame.implementation)
+    if wanted is not None and order is not None:
+        values, names, grains = values[:, order], wanted, None if grains is None else grains[order]
+    return values, names, library, table.index if pandas else None, grains
 
 
-def column_order(names: tuple[str, ...], wanted: tuple[str, ...]) -> list[int]:
-    """Return where each wanted column is, or raise for missing and extra ones."""
-    place, known = {name: index for index, name in enumerate(names)}, set(wanted)
-    problems = {
-        "missing": [repr(name) for name in wanted if name not in place],
-        "extra": [repr(name) for name in names if name not in known],
-    }
-    if any(problems.values()):
-        found = "; ".join(f"{kind}: {listing(which)}" for kind, which in problems.items() if which)
-        raise ValueError(
-            f"The columns differ from those of the fit ({found}). Select the fitted columns."
-        )
-    return [place[name] for name in wanted]
+def labels_of(table: Any) -> Labels:
+    if not nw.dependencies.is_pandas_dataframe(table):
+        return Labels(getattr(table, "column_names", table.columns))
+    index = table.columns
+    levels = (_described(index.get_level_values(at)) for at in range(index.nlevels))
+    return Labels.of(index.tolist(), levels if index.nlevels > 1 else [_described(index)])
 
 
-def _numbers(frame: nw.DataFrame[Any]) -> Array:
+def _described(index: Any) -> Level:
+    if index.dtype.name == "category":
+        return Level(index.name, "category", None, tuple(index.categories.tolist()), index.ordered)
+    frequency = index.freqstr if index.dtype.kind in "mM" and hasattr(index, "freqstr") else None
+    return Level(index.name, str(index.dtype), frequency)
+
+
+def _pandas_index(labels: Sequence[Hashable]) -> Any:
+    pd, levels = importlib.import_module("pandas"), getattr(labels, "levels", ())
+
+    def rebuilt(values: Sequence[Hashable], level: Level) -> Any:
+        if level.categories is not None:
+            return pd.CategoricalIndex(values, level.categories, level.ordered, name=level.name)
+        try:
+            index = pd.Index(values, level.dtype, name=level.name, tupleize_cols=False)
+            return type(index)(index, freq=level.frequency) if level.frequency else index
+        except (TypeError, ValueError):  # Not every dtype and frequency is rebuilt from its name.
+            return pd.Index(values, name=level.name, tupleize_cols=False)
+
+    if len(levels) > 1:
+        columns = map(list, zip(*labels, strict=True))
+        return pd.MultiIndex.from_arrays(list(map(rebuilt, columns, levels)))
+    return rebuilt(list(labels), levels[0]) if levels else pd.Index(list(labels))
+
+
+def _numbers(frame: nw.DataFrame[Any]) -> tuple[Array, Array]:
     schema = frame.schema
     single = all(dtype == nw.Float32 for dtype in schema.values())
     values = np.empty(frame.shape, np.float32 if single else np.float64, order="F")
-    refused = []
+    refused, grains = [], np.zeros(len(schema))
     for index, (name, dtype) in enumerate(schema.items()):
         column = frame.get_column(name)
         try:
             if dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown):
                 missing = column.is_null().to_numpy()
-                if missing.any():
+                present = _real((column.drop_nulls() if missing.any() else column).to_numpy())
+                if len(present) < len(missing):
                     values[:, index] = np.nan
-                    values[~missing, index] = _real(column.drop_nulls().to_numpy())
+                    values[~missing, index] = present
                 else:
-                    values[:, index] = _real(column.to_numpy())
+                    values[:, index] = present
+                grains[index] = HOST.grain(
+                    values.dtype if present.dtype == object else present.dtype
+                )
             elif column.null_count() == len(column):  # An empty column, which readers call text.
                 values[:, index] = np.nan
             else:
@@ -76,7 +104,7 @@ def _numbers(frame: nw.DataFrame[Any]) -> Array:
             refused.append(column)
     if refused:
         raise ValueError(_not_numbers(refused))
-    return values
+    return values, grains
 
 
 def _real(values: Array) -> Array:
@@ -103,19 +131,23 @@ def _not_numbers(columns: Sequence[nw.Series[Any]]) -> str:
     return message
 
 
-def row_frame(values: Array, columns: Sequence[str], like: Any) -> Any:
+def row_frame(values: Array, columns: Sequence[Hashable], like: Any) -> Any:
     """Return a table of the same library and with the same row index as `like`."""
     if nw.dependencies.is_pandas_dataframe(like):
-        return type(like)(values, index=like.index, columns=list(columns), copy=False)
+        return type(like)(values, index=like.index, columns=_pandas_index(columns), copy=False)
     backend = nw.get_native_namespace(like)
-    return nw.from_numpy(values, schema=list(columns), backend=backend).to_native()
+    return nw.from_numpy(values, schema=list(map(str, columns)), backend=backend).to_native()
 
 
 def row_series(values: Array, name: str, like: Any) -> Any:
     return row_frame(values[:, None], [name], like)[name]
 
 
-def labelled_frame(columns: dict[str, Array], key: str, labels: Sequence[str], library: Any) -> Any:
+def labelled_frame(
+    columns: dict[str, Array], key: str, labels: Sequence[Hashable], library: Any
+) -> Any:
     """Return a table with `labels` as its index or, in a library without one, its first column."""
-    frame = nw.from_dict({key: list(labels), **columns}, backend=library)
-    return nw.maybe_set_index(frame, key).to_native()
+    if library != "pandas":
+        return nw.from_dict({key: list(map(str, labels)), **columns}, backend=library).to_native()
+    pd, index = importlib.import_module("pandas"), _pandas_index(labels)
+    return pd.DataFrame(columns, index.rename(key) if index.names == [None] else index)

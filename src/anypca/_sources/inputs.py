@@ -1,14 +1,16 @@
 """Whatever the user passed, as real numbers on a backend."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
 
 from anypca._backends import HOST, Array, Backend, DType, backend_of, is_a
+from anypca._labels import Names, are_same
 from anypca._sources.cells import Sparse
+from anypca._sources.gaps import Stored, markers_of, with_nan
 
 
 @dataclass(slots=True)
@@ -22,28 +24,49 @@ class Input:
     #: The user's library and device, and the dtype there.
     home: Backend
     dtype: DType
-    names: tuple[str, ...] | None = None
+    names: Names | None = None
     table_library: str | None = None
+    #: A pandas table's row labels.
+    index: Any = None
+    #: The `Backend.grain` of each column of a table, if their dtypes differ.
+    grains: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape)
+
+    @property
+    def grain(self) -> Any:
+        return self.home.grain(self.dtype) if self.grains is None else self.grains
 
 
-def open_input(X: Any, names: tuple[str, ...] | None = None, *, view: bool = True) -> Input:
+def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Input:
     """Classify and check `X`. A table's columns are put in the order of `names`."""
     if type(X) is np.ndarray and X.dtype.kind == "f":
         return Input(X, "array", HOST, HOST, X.dtype)
+    if isinstance(X, Input):
+        return X
     if hasattr(X, "columns") and not isinstance(X, np.ndarray):
         from anypca._sources.frames import read_frame
 
-        values, found, library = read_frame(X, names)
-        return Input(values, "array", HOST, HOST, values.dtype, found, library)
-    if names and is_a(X, "pandas", "Series") and sorted(map(str, X.index)) == sorted(names):
+        values, found, library, index, grains = read_frame(X, names)
+        return Input(values, "array", HOST, HOST, values.dtype, found, library, index, grains)
+    if names and is_a(X, "pandas", "Series") and are_same(X.index.tolist(), names):
         return open_input(open_input(X.to_frame().T, names).data[0])
     if is_a(X, "dask.array", "Array"):
         chunk = open_input(X._meta, view=False)
         return Input(X, "dask", chunk.be, chunk.home, X.dtype)
-    home = backend_of(X)
-    sparse = _is_sparse(X)
-    stored = is_a(X, "h5py", "Dataset") or is_a(X, "zarr", "Array")
-    if home is HOST and not (sparse or stored):
+    if is_a(X, "torch.masked", "MaskedTensor"):
+        cells = X.get_data()
+        cells = cells if cells.is_floating_point() else cells.to(backend_of(cells).wide)
+        X = cells.masked_fill(~X.get_mask(), np.nan)
+    home, sparse = backend_of(X), _is_sparse(X)
+    stored = home is HOST and _is_stored(X)
+    if stored:
+        X = Stored(X)
+        if X.ndim != 2 and hasattr(X.store, "dimensions"):  # Only a matrix is read in blocks.
+            X, stored = X[...], False
+    elif home is HOST and not sparse:
         X = _as_numpy(X)
     if not home.is_real(X.dtype):
         raise ValueError(
@@ -77,21 +100,20 @@ def _is_sparse(X: Any) -> bool:
     )
 
 
+def _is_stored(X: Any) -> bool:
+    """Tell whether `X` is an array in a file. The variables of all netCDF readers are alike."""
+    netcdf = hasattr(X, "dimensions") and hasattr(X, "shape") and not isinstance(X, np.ndarray)
+    return netcdf or is_a(X, "h5py", "Dataset") or is_a(X, "zarr", "Array")
+
+
 def _as_numpy(X: Any) -> Array:
     if hasattr(X, "__next__") or is_a(X, "torch.utils.data", "DataLoader"):
         raise TypeError("To fit batches from a generator or a DataLoader, call anypca.fit_batches.")
-    if isinstance(X, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in X):
-        X = np.ma.asarray(X)
-    array = np.asarray(X)
-    if array.dtype == object:
-        try:
-            array = array.astype(np.float64)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"PCA needs numbers: {error}. Drop or encode that column.") from None
-    if np.ma.is_masked(X) and HOST.is_real(array.dtype):
-        missing = HOST.working_dtype(array.dtype)(np.nan)
-        array = np.where(np.ma.getmask(X), missing, array.astype(missing.dtype, copy=False))
-    return array
+    return with_nan(X, [] if isinstance(X, np.ndarray | list) else markers_of(X))
+
+
+def column_labels(table: Any) -> Names:
+    return tuple(getattr(table, "column_names", table.columns))
 
 
 def is_plain_matrix(X: Any) -> bool:
@@ -104,7 +126,12 @@ def positional(X: Any) -> Any:
     return open_input(X).data if hasattr(X, "columns") or not hasattr(X, "shape") else X
 
 
-def host_rows(X: Any, names: tuple[str, ...] | None, most: int, row: int | None) -> Array:
+def unnamed(X: Any) -> Any:
+    """Return `X` as `positional` does, but with what else a fit reads from a table."""
+    return replace(open_input(X), names=None) if hasattr(X, "columns") else positional(X)
+
+
+def host_rows(X: Any, names: Names | None, most: int, row: int | None) -> Array:
     """Return one `row`, or at `most` evenly spaced ones, as a dense NumPy array."""
     given = open_input(X, names)
     refuse_non_matrix(given.data.shape)

@@ -7,9 +7,19 @@ that origin was near enough, whether a cell was NaN and whether squares left the
 from collections.abc import Iterable
 from typing import Any
 
-from anypca._backends import Array
+from anypca._backends import Array, Backend
+from anypca._precision import RUN
 from anypca._sources.base import Block, Request, Source, Walk, accumulate
-from anypca._sources.cells import add_cross, cast, filled, mapped, shifted, weighted
+from anypca._sources.cells import (
+    Sparse,
+    add_cross,
+    cast,
+    column_sums,
+    filled,
+    mapped,
+    shifted,
+    weighted,
+)
 from anypca._sources.faults import magnitudes, power_of_two
 from anypca._statistics import Count, Statistics, move
 
@@ -61,9 +71,28 @@ def _guess_origin(
         )
         tally = xp.sum(be.cast(seen, request.dtype), axis=0)
         steps = xp.where(seen, sample - anchor, 0.0)
-        return anchor + xp.sum(steps, axis=0) / xp.where(tally > 0, tally, 1.0)
-    anchor, rows = sample[0, :], sample.shape[0]
-    return anchor + be.full((rows,), 1 / rows, request.dtype) @ (sample - anchor)
+        origin = anchor + xp.sum(steps, axis=0) / xp.where(tally > 0, tally, 1.0)
+    else:
+        anchor, rows = sample[0, :], sample.shape[0]
+        origin = anchor + be.full((rows,), 1 / rows, request.dtype) @ (sample - anchor)
+    return _unlike(be, origin, sample) if request.scatter and source.shape[0] > RUN else origin
+
+
+def _unlike(be: Backend, origin: Array, sample: Array) -> Array:
+    """Move each origin by a different few percent of its column's spread.
+
+    Otherwise equal columns would round alike, and a contrast of many would add their errors up.
+    """
+    xp, turns = be.xp, be.cast(be.arange(origin.shape[0]), origin.dtype)
+    steps = xp.abs(sample - origin)
+    spread = xp.mean(xp.where(xp.isfinite(steps), steps, 0.0), axis=0)
+    return origin + 0.03 * xp.sin(turns) * spread
+
+
+def _column_squares(be: Backend, data: Any) -> Array:
+    if isinstance(data, Sparse):
+        return be.full((data.shape[0],), 1.0, data.dtype) @ mapped(be, data, be.xp.square)
+    return be.column_squares(data)[0, :]
 
 
 def _sweep(
@@ -71,6 +100,7 @@ def _sweep(
 ) -> Statistics:
     be, xp, dtype = source.be, source.be.xp, request.dtype
     width, linked = source.shape[1], request.gaps and request.scatter
+    exact = source.dtype != xp.float32  # Sums of float32 cells have digits to spare as they are.
 
     def visit(blocks: Iterable[Block]) -> Any:
         totals, cross = None, be.cross_sum()
@@ -80,15 +110,15 @@ def _sweep(
             if request.gaps:
                 gaps = cast(be, mapped(be, data, xp.isnan), dtype)
                 data = filled(be, data, xp.zeros_like(origin))
-                terms = (weights @ gaps,)
+                terms = (column_sums(be, weights, gaps),)
                 if linked:
                     seen = (1 - gaps) * weights[:, None]
                     terms += (data.T @ seen, (1 - gaps).T @ seen)
             if request.scatter:
-                add_cross(cross, weighted(be, data, block.weights))
+                add_cross(cross, weighted(be, data, block.weights), request.final)
             else:
-                terms += (weights @ mapped(be, data, lambda cells: cells * cells),)
-            totals = accumulate(be, totals, (be.column_sums(weights, data), *terms))
+                terms += (_column_squares(be, weighted(be, data, block.weights)),)
+            totals = accumulate(be, totals, (column_sums(be, weights, data, exact), *terms))
         return totals, cross.total()
 
     walk = Walk(dtype, width * (width if request.scatter else 2), dense=linked)

@@ -7,7 +7,7 @@ from typing import Any
 
 from anypca._backends import MB, Array, Backend
 from anypca._sources.base import COLUMNS, ROWS, Block, Request, Source, Visit, Walk, add
-from anypca._sources.cells import Sparse
+from anypca._sources.cells import Sparse, only_rows
 from anypca._sources.measure import measure
 from anypca._statistics import Statistics
 
@@ -46,20 +46,22 @@ class Resident(Source):
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
     ) -> Any:
+        runs = [self._served(run, walk.axis) for run in runs]
         if len(runs) == 1 and not (blas or self.progress):  # Spares small fits the contexts.
             self.passes += 1
             return visit(runs[0])
-        unit = "rows" if walk.axis == ROWS else "columns"
-        with self.one_pass(self.shape[walk.axis], unit):
-            if self.advance:
-                runs = [self._reported(run, walk.axis) for run in runs]
+        with self.one_pass(self.shape[walk.axis], "rows" if walk.axis == ROWS else "columns"):
             if blas:
                 with self.be.all_cores():
                     return visit(runs[0])
             return functools.reduce(add, self.be.map(visit, runs))
 
-    def _reported(self, blocks: Iterable[Block], axis: int) -> Iterator[Block]:
+    def _served(self, blocks: Iterable[Block], axis: int) -> Iterator[Block]:
+        be, all_count = self.be, self.count.rows == self.shape[0]
         for block in blocks:
+            be.stop_if_abandoned()
+            if not (all_count or block.weights is None):
+                block = block._replace(data=only_rows(be, block.data, block.weights > 0))
             yield block
             if self.advance:
                 self.advance(block.data.shape[axis])
@@ -72,7 +74,12 @@ class DenseSource(Resident):
         # With this many rows in the sample, one outlier cannot pull the origin too far.
         n, d = self.shape
         rows = min(max(32, 2 * math.isqrt(n)), max(4, self.be.block_budget // (16 * d)))
-        return measure(self, self.data[:: max(1, n // rows), :], self.count, request)
+        if self.count.rows == n:
+            sample = self.data[:: max(1, n // rows), :]
+        else:
+            counted = self.be.xp.nonzero(self.weights)[0][:: max(1, self.count.rows // rows)]
+            sample = self.be.take_rows(self.data, counted)
+        return measure(self, sample, self.count, request)
 
     def fold(self, visit: Visit, walk: Walk) -> Any:
         length, width = self.shape[walk.axis], self.shape[1 - walk.axis]
@@ -110,6 +117,7 @@ class SparseSource(Resident):
     ) -> None:
         super().__init__(be, data, weights, corner)
         self.nonzeros = data.values.shape[0]
+        self.run = max(self.run, min(self.shape[0], self.max_block_rows))
 
     def statistics(self, request: Request) -> Statistics:
         return measure(self, None, self.count, request._replace(dtype=self.be.wide))

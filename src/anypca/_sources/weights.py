@@ -1,11 +1,46 @@
 """Row weights: their checks, and how much data they stand for."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from anypca._backends import HOST, Array, Backend, backend_of
+from anypca._backends import HOST, Array, Backend, backend_of, is_a
+from anypca._labels import listing
+from anypca._sources.gaps import markers_of, with_nan
 from anypca._statistics import Count
+
+
+def is_labelled(values: Any) -> bool:
+    return is_a(values, "pandas", "Series")
+
+
+def places_of(index: Any, values: Any, name: str) -> Array:
+    """Return where each row label of a table is among those of a series."""
+    if not (index.is_unique and values.index.is_unique):
+        problem = "has repeated labels, in another order than the table's"
+    else:
+        places = values.index.get_indexer(index)
+        if places.min(initial=0) >= 0:
+            return places
+        problem = f"lacks the table's row {listing(map(repr, index[places < 0].tolist()), 3)}"
+    raise ValueError(
+        f"{name} is matched with the rows by label, but its index {problem}. Give it the table's "
+        f"index, or pass {name}.to_numpy() to go by position."
+    )
+
+
+def in_row_order(values: Any, index: Any, name: str = "sample_weight") -> Any:
+    """Return one value per row in the order of a table's `index`, if both have labels."""
+    if index is None or not is_labelled(values) or len(values) != len(index):
+        return values
+    return values if values.index.equals(index) else values.iloc[places_of(index, values, name)]
+
+
+def on_host(weights: Any) -> Array:
+    """Return weights of no array library as float64, with NaN for those that are missing."""
+    stored = hasattr(weights, "dimensions")  # A netCDF variable masks only what is sliced from it.
+    return with_nan(weights[...] if stored else weights, markers_of(weights)).astype(np.float64)
 
 
 def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
@@ -14,7 +49,7 @@ def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
         return None
     owner = backend_of(weights)
     if owner is HOST:
-        weights = np.asarray(weights, dtype=np.float64)
+        weights = on_host(weights)
         weights = np.full(rows, weights) if weights.ndim == 0 else weights
     elif owner.is_traced(weights) or owner.tracks_gradient(weights):
         raise ValueError(
@@ -28,9 +63,11 @@ def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
     bad = ~owner.xp.isfinite(weights) | (owner.cast(weights, owner.wide) < 0)
     if bool(owner.xp.any(bad)):
         row = int(owner.xp.nonzero(bad)[0][0])
+        value = float(weights[row])
         raise ValueError(
             f"sample_weight must be finite and not negative, but row {row} has "
-            f"{float(weights[row])}. Give a row the weight 0 to leave it out."
+            f"{'a missing or masked weight (NaN)' if math.isnan(value) else value}. "
+            "Give a row the weight 0 to leave it out."
         )
     return be.cast(be.adopt(weights, owner), be.wide)
 
@@ -42,6 +79,14 @@ def count_of(be: Backend, weights: Array | None, rows: int) -> Count:
     total = float(xp.sum(weights))
     typical = float(xp.sum(weights / total * weights)) if total else 1.0
     return Count(int(xp.count_nonzero(weights)), total, typical)
+
+
+def divisor_of(weights: Any) -> float:
+    """Return what a fit with these weights divides its sums of squares by."""
+    rows = len(weights) if isinstance(weights, list | tuple) else weights.shape[0]
+    count = count_of(HOST, checked_weights(HOST, weights, rows), rows)
+    refuse_too_few(count)
+    return count.dof
 
 
 def is_extreme(count: Count) -> bool:

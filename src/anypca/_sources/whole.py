@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from anypca._at_zero import safe_inverse
 from anypca._backends import HOST, Array, Backend
 from anypca._options import Options
+from anypca._precision import FARTHEST_GRAINS
 from anypca._sources.faults import power_of_two, refuse_bad_cells, refuse_empty_columns
 from anypca._sources.inputs import refuse_non_matrix
 from anypca._sources.weights import checked_weights, count_of, refuse_too_few
@@ -21,13 +22,14 @@ class Stack(NamedTuple):
     shares: Array | None
     size: Count
     traced: bool
+    grain: float
     #: The place of the first matrix in a larger stack.
     first: int = 0
 
     @classmethod
     def of(cls, home: Backend, x: Array, weights: Any) -> "Stack":
         refuse_non_matrix(x.shape[-2:])
-        traced, be, x = home.is_traced(x), home, home.detach(x)
+        traced, grain, be, x = home.is_traced(x), home.grain(x.dtype), home, home.detach(x)
         if not home.is_plain:  # NumPy cannot view bfloat16, so the cast comes first.
             x = home.cast(x, home.working_dtype(x.dtype))
             view = home.host_view(x)
@@ -37,7 +39,7 @@ class Stack(NamedTuple):
         size = count_of(owner, weights, x.shape[-2])
         refuse_too_few(size)
         shares = None if weights is None else be.adopt(weights / size.weight, owner)[:, None]
-        return cls(be, x, shares, size, traced)
+        return cls(be, x, shares, size, traced, grain)
 
     @property
     def cells(self) -> int:
@@ -60,6 +62,10 @@ class Stack(NamedTuple):
 class Whole:
     """Z of shape (..., n, d), whose singular values times `gain` are standard deviations."""
 
+    centred: Array
+    mean: Array
+    std: Array
+
     def __init__(self, stack: Stack, options: Options) -> None:
         be, xp = stack.be, stack.be.xp
         self.be, self.stack, self.options = be, stack, options
@@ -75,31 +81,46 @@ class Whole:
             unit = xp.ones_like(self.std)
         else:
             if not stack.traced:
-                self._refuse_bad_cells(x)
+                self._refuse_bad_cells(x if stack.shares is None else xp.where(counted, x, 0.0))
             unit = self._centre_carefully(x)
+        if options.scale:
+            self._drop_rounding()
         self._normalise(unit)
+
+    def _drop_rounding(self) -> None:
+        """Make the columns constant that vary by a few units in their last place."""
+        be, xp, reach = self.be, self.be.xp, self.stack.grain * self.be.xp.abs(self.mean)
+        constant = (self.std > 0) & (self.std <= reach)
+        if self.stack.traced or not be.all(~constant):
+            farthest = xp.max(xp.abs(self.centred), axis=-2, keepdims=True)
+            constant = constant & (farthest <= FARTHEST_GRAINS * reach)
+            self.std = xp.where(constant, 0.0, self.std)
+            self.centred = xp.where(constant, 0.0, self.centred)
 
     def _average(self, cells: Array) -> Array:
         be, shares = self.be, self.stack.shares
+
+        def total(rows: Array) -> Array:
+            return be.xp.sum(rows, axis=-2, keepdims=True, dtype=be.wide)
+
         if shares is None:
-            return be.xp.sum(cells, axis=-2, keepdims=True, dtype=be.wide) / cells.shape[-2]
-        return be.xp.sum(cells * shares, axis=-2, keepdims=True)
+            return be.in_runs(total, cells) / cells.shape[-2]
+        return be.in_runs(total, cells * shares)
 
     def _centred_quickly(self, x: Array) -> bool:
         """Centre in few passes. Tell whether the sums show that no care was needed."""
         be, xp, rows = self.be, self.be.xp, x.shape[-2]
         if x.dtype != be.wide and rows > be.float32_run:
             return False
-        ones = be.full((1, rows), 1 / rows, x.dtype)
         # Starting from a row makes a constant column exactly 0.
         anchor, sample = x[..., :1, :], x[..., :: max(1, rows // 16), :]
         origin = anchor + xp.mean(sample - anchor, axis=-2, keepdims=True)
         self.centred = x - origin
-        offset = ones @ self.centred
-        self.centred -= offset
+        offset = be.column_sums(be.full((rows,), 1 / rows, x.dtype), self.centred)
+        self.centred -= be.cast(offset, x.dtype)
         squares, limits = be.column_squares(self.centred), be.precision(x.dtype)
-        self.mean = be.cast(origin, be.wide) + be.cast(offset, be.wide)
-        self.std = xp.sqrt(be.cast(squares, be.wide) / self.stack.size.dof)
+        self.mean = be.cast(origin, be.wide) + offset
+        self.std = xp.sqrt(squares / self.stack.size.dof)
         # A column far under the largest matters only if it is scaled up.
         level = squares if self.options.scale else xp.max(squares, axis=-1, keepdims=True)
         near = rows * offset * offset <= 4 * squares + limits.smallest_square

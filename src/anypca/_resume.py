@@ -1,0 +1,76 @@
+"""What `partial_fit` needs of the rows of a `fit` that formed no scatter matrix.
+
+Summing them at once could cost many times the fit, for a call that seldom comes. So small data is
+copied, and large data is found again if its owner still has it. It is never kept alive for this.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from anypca._backends import HOST, MB, backend_of
+from anypca._model import PCAModel
+from anypca._moments import MAX_SQUARE, Moments, moments_of
+from anypca._sources.inputs import Input
+from anypca._sources.recall import copied, recaller
+from anypca._sources.weights import checked_weights, in_row_order
+
+MAX_COPIED = 32 * MB
+_WAY_OUT = "Pass the first rows to partial_fit as well, on a new estimator."
+
+
+class FittedRows:
+    """The rows behind a model, for as long as they can be had."""
+
+    def __init__(self, X: Any, given: Input, weights: Any, model: PCAModel) -> None:
+        self.model, self.copy = model, copied(given, MAX_COPIED)
+        self.recall = None if self.copy else recaller(X)
+        weights = checked_weights(HOST, in_row_order(weights, given.index), given.shape[0])
+        self.weights = None if weights is None else weights * 1
+
+    @classmethod
+    def of(cls, X: Any, given: Input, weights: Any, model: PCAModel) -> "FittedRows | None":
+        usable = model.n_features <= MAX_SQUARE and not given.home.is_traced(model.components)
+        return cls(X, given, weights, model) if usable else None
+
+    def __deepcopy__(self, memo: Any) -> "FittedRows":
+        return self
+
+    def moments(self) -> Moments:
+        rows = self.recall() if self.recall else self.copy
+        if rows is None:
+            refuse_to_add("are too large for it to copy, and have since been deleted")
+        found = moments_of(rows, self.weights, self.model.missing, patient=False)
+        if self.recall and not _describes(self.model, found):
+            refuse_to_add("are too large for it to copy, and have since been changed")
+        return found
+
+
+def refuse_to_add(cause: str) -> NoReturn:
+    raise ValueError(f"Rows cannot be added exactly, as those given to fit {cause}. {_WAY_OUT}")
+
+
+def _describes(model: PCAModel, moments: Moments) -> bool:
+    """Tell whether a model has the means and the variances that these moments give."""
+    found = moments._statistics()
+    if found is None or moments.n_features != model.n_features:
+        return False
+    be, xp, owner = found.backend, found.backend.xp, backend_of(model.components)
+    with be.guard(model.n_features**2):
+        names = ("components", "deviations", "column_mean", "column_std", "scale")
+        axes, deviations, mean, std, scale = (
+            be.cast(be.adopt(owner.detach(getattr(model, name)), owner), be.wide) for name in names
+        )
+        unit = 1.0 if found.unit is None else found.unit
+        found = replace(found, offset=found.origin + found.offset)
+        axes, tol = (
+            axes * (unit / scale),
+            4 * be.precision(be.wide).relative + 2e-4 * moments._single,
+        )
+        squares = xp.sum(axes @ found.matrix * axes, axis=1)
+        if not model.centered:
+            squares = squares + found.count.weight * (axes @ found.offset) ** 2
+        spread = xp.sqrt(xp.abs(squares) / found.count.dof)
+        same_mean = xp.abs(found.offset * unit - mean) <= tol * (std + xp.abs(mean))
+        floor = math.sqrt(tol) * 1e-2 * xp.max(deviations) if model.n_components else 0.0
+        return be.all(same_mean) and be.all(xp.abs(spread - deviations) <= tol * spread + floor)

@@ -1,0 +1,59 @@
+"""What release 0.1 stored opens whole."""
+
+import pickle
+from pathlib import Path
+
+import joblib
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import assert_same
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import anypca
+
+FIXTURES = Path(__file__).parent / "fixtures"
+X = np.array([[i * i % 7, i % 3 + 0.5 * i, 5 * i % 4] for i in range(12)], float)
+pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
+
+
+def unpickled(name):
+    return pickle.loads((FIXTURES / name).read_bytes())
+
+
+def test_labels_saved_as_text_still_match_their_table():
+    table = pytest.importorskip("pandas").DataFrame(X, columns=[400.0, 402.5, 405.0])
+    model = anypca.load(FIXTURES / "numbered-v1.npz")
+    assert model.feature_names == ("400.0", "402.5", "405.0")
+    assert_allclose(model.transform(table.iloc[:, ::-1]), anypca.fit(X, 2).transform(X))
+    assert_allclose(model.contributions(X, np.ones(12)).sum(axis=0), 100)
+
+
+def test_pickles_go_on_working():
+    stored = unpickled("objects-0.1.pkl")
+    expected = anypca.fit(X, 2, scale=True, whiten=True)
+    assert_allclose(stored["model"].transform(X), expected.transform(X))
+    assert stored["model"].outliers(X).q_limit == pytest.approx(expected.outliers(X).q_limit)
+    assert_same(anypca.fit(stored["moments"] + anypca.Moments.of(X[8:]), 2), anypca.fit(X, 2))
+    gappy = np.where(np.arange(36).reshape(12, 3) == 7, np.nan, X).astype("float32")
+    merged = stored["gappy moments"] + anypca.Moments.of(gappy[8:])
+    options = {"n_components": 2, "missing": "mean", "scale": True}
+    assert_same(anypca.fit(merged, **options), anypca.fit(gappy, **options), tol=1e-5)
+    for name in ("fitted", "partly fitted"):
+        assert_same(stored[name].model_, anypca.fit(X[:8], 2))
+        assert_same(stored[name].partial_fit(X[8:]).model_, anypca.fit(X, 2))
+
+
+def test_a_pipeline():
+    expected = make_pipeline(StandardScaler(), anypca.PCA(2)).fit_transform(X)
+    assert_allclose(joblib.load(FIXTURES / "pipeline-0.1.joblib").transform(X), expected)
+
+
+def test_pickles_with_tensors():
+    x, stored = pytest.importorskip("torch").tensor(X), unpickled("torch-0.1.pkl")
+    expected = anypca.fit(x, 2)
+    stored["layer"](x[8:])
+    merged = anypca.fit(stored["moments"] + anypca.Moments.of(x[8:]), 2)
+    for model in (stored["model"], merged, stored["layer"].model):
+        assert_allclose(model.explained_variance, expected.explained_variance, rtol=1e-6)
