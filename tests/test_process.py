@@ -115,21 +115,72 @@ def test_limits_are_refused_before_memory_is_taken(pytestconfig):
     assert run.returncode == 0, run.stderr.decode()
 
 
-@pytest.mark.parametrize("meanwhile", ["another limit ends", "another limit starts"])
-def test_a_thread_limit_of_someone_else_stands(monkeypatch, meanwhile):
-    add_cross, once = anypca._sources.measure.add_cross, threading.Lock()
-    with threadpoolctl.threadpool_limits(4):
-        theirs = threadpoolctl.threadpool_limits(1) if meanwhile == "another limit ends" else None
+def blas_threads():
+    pools = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+    return {each["num_threads"] for each in pools}
 
-        def interfere(*arguments):
-            if once.acquire(blocking=False):
-                theirs.restore_original_limits() if theirs else threadpoolctl.threadpool_limits(3)
-            add_cross(*arguments)
 
-        monkeypatch.setattr(anypca._sources.measure, "add_cross", interfere)
-        fit_large(0)
-        blas = [each for each in threadpoolctl.threadpool_info() if each["user_api"] == "blas"]
-        assert {each["num_threads"] for each in blas} == {4 if theirs else 3}
+@pytest.fixture
+def paused_fit(monkeypatch):
+    """With BLAS at four threads: starts a fit in another thread, and gives the way to end it."""
+    add_cross, inside, resume = (
+        anypca._sources.measure.add_cross,
+        *(threading.Event() for _ in "ab"),
+    )
+
+    def pause(*arguments):
+        inside.set()
+        assert resume.wait(60)
+        add_cross(*arguments)
+
+    def start():
+        future = pool.submit(fit_large, 0)
+        assert inside.wait(60)
+        return lambda: (resume.set(), future.result(60))
+
+    monkeypatch.setattr(anypca._sources.measure, "add_cross", pause)
+    with ThreadPoolExecutor(1) as setter:  # A thread that ends, and so keeps no claim on BLAS.
+        before = setter.submit(threadpoolctl.threadpool_limits, 4, "blas").result()
+    with ThreadPoolExecutor(1) as pool:
+        yield start
+        resume.set()
+    with before:
+        pass
+
+
+def test_a_fit_that_outlasts_another_limit_does_not_restore_it(paused_fit):
+    with threadpoolctl.threadpool_limits(1):
+        finish = paused_fit()
+    finish()
+    assert blas_threads() == {4}
+
+
+def test_a_limit_set_during_a_fit_stands(paused_fit):
+    finish = paused_fit()
+    with threadpoolctl.threadpool_limits(3):
+        finish()
+        assert blas_threads() == {3}
+
+
+def test_a_limit_that_outlasts_a_fit_does_not_leave_ours_behind(paused_fit):
+    pytest.importorskip(
+        "threadpoolctl", "3.8", reason="older versions do not show who holds a limit"
+    )
+    finish = paused_fit()
+    with threadpoolctl.threadpool_limits(1):
+        finish()
+        assert blas_threads() == {1}
+    while retry := anypca._backends.threads.CORES._retry:
+        retry.join()
+    assert blas_threads() == {4}
+
+
+def test_the_last_of_two_fits_restores_the_limit(paused_fit):
+    with anypca._backends.HOST.guard(10**6):
+        finish = paused_fit()
+    assert blas_threads() == {1}
+    finish()
+    assert blas_threads() == {4}
 
 
 def test_after_an_interrupt_the_other_threads_stop_at_their_next_block(monkeypatch):

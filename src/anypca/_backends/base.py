@@ -17,6 +17,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 MB = 2**20
+#: A library's own product is trusted with sums this long. Solvers measure what that costs.
+_LONGEST_PRODUCT = 8 * RUN
 
 
 class Costs(NamedTuple):
@@ -238,7 +240,10 @@ class Backend:
 
     def product(self, left: Array, right: Array) -> Array:
         """Return ``left @ right``, for operands that may be large and a result that is thin."""
-        return left @ right
+        dense = type(left) is type(right) and left.ndim == right.ndim == 2
+        if not dense or left.shape[1] <= _LONGEST_PRODUCT:
+            return left @ right
+        return self.cast(self.cross(left.T, right), right.dtype)
 
     def in_runs(self, reduce: Callable[..., Array], *arrays: Array) -> Array:
         """Apply a sum over rows to `RUN` of them at a time, and add up in the widest float.
@@ -267,19 +272,27 @@ class Backend:
     def row_squares(self, x: Array) -> Array:
         return self.xp.sum(x * x, axis=-1)
 
-    def cross(self, x: Array) -> Array:
-        """Return ``x.mT @ x`` for a matrix or a stack. Long sums come in the widest float."""
-        xp, (*leading, rows, width) = self.xp, x.shape
+    def cross(self, x: Array, other: Array | None = None) -> Array:
+        """Return ``x.mT @ x``, or ``x.mT @ other``. Long sums come in the widest float."""
+        xp, y, (*leading, rows, _) = self.xp, x if other is None else other, x.shape
+        width = min(x.shape[-1], y.shape[-1])
         if rows <= RUN:
-            return x.mT @ x
+            return x.mT @ y
         # Short runs are multiplied as stacks, whose products are no larger than `x`.
         run, total = min(max(width, RUN // 4), RUN), None
         whole, step = rows - rows % run, run * max(1, rows // width)
         for start in range(0, whole, step):
-            part = x[..., start : min(start + step, whole), :]
-            runs = xp.reshape(part, (*leading, part.shape[-2] // run, run, width))
-            total = self.accumulate(total, xp.sum(runs.mT @ runs, axis=-3, dtype=self.wide))
-        return total if whole == rows else self.accumulate(total, self.cross(x[..., whole:, :]))
+            stop = min(start + step, whole)
+            left, right = (
+                xp.reshape(
+                    z[..., start:stop, :], (*leading, (stop - start) // run, run, z.shape[-1])
+                )
+                for z in (x, y)
+            )
+            total = self.accumulate(total, xp.sum(left.mT @ right, axis=-3, dtype=self.wide))
+        if whole == rows:
+            return total
+        return self.accumulate(total, x[..., whole:, :].mT @ y[..., whole:, :])
 
     def total(self, x: Array) -> float:
         return float(self.xp.sum(self.detach(x)))

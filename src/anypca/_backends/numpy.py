@@ -208,9 +208,9 @@ class NumPyBackend(Backend):
     def row_squares(self, x: Array) -> Array:
         return np.einsum("...j,...j->...", x, x)
 
-    def cross(self, x: Array) -> Array:
-        if x.shape[-2] > self.float32_run:
-            return super().cross(x)
+    def cross(self, x: Array, other: Array | None = None) -> Array:
+        if other is not None or x.shape[-2] > self.float32_run:
+            return super().cross(x, other)
         workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
         if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:
             with self._cores_for(x):

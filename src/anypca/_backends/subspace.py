@@ -33,7 +33,8 @@ def _iterate(
     count, eps = values.shape[1], precision.eps
     traces = np.einsum("mii->m", stack)[:, None]
     left, direct = np.flatnonzero(traces > 0), [np.flatnonzero(~(traces > 0))]
-    stack = stack[left] / traces[left, None]
+    stack = stack[left]
+    stack /= traces[left, None]
     rows = np.random.default_rng(0).standard_normal((block, stack.shape[1]), stack.dtype)
     rows = rows @ stack @ stack @ stack
     for rounds_left in range(_MAX_ROUNDS)[::-1]:

@@ -19,6 +19,8 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 R = TypeVar("R")
 
+_RETRY_SECONDS = 0.02
+
 _sharing = ContextVar("sharing", default=False)
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
@@ -27,8 +29,9 @@ class Cores:
     """Hands the cores to our pool or to BLAS."""
 
     def __init__(self) -> None:
-        #: The threads that each library had when we last held it at one; None while we do not.
-        self._found: list[int] | None = None
+        #: The libraries that we have set to one thread, with the count to give back to each.
+        self._owed: dict[Any, int] = {}
+        self._limited, self._workers = False, 1
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -37,6 +40,10 @@ class Cores:
     def _libraries(self) -> list[Any]:
         # Other builds limit threads per caller, so they are left to thread themselves.
         return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
+
+    @cached_property
+    def _no_libraries(self) -> Any:
+        return ThreadpoolController().select(prefix=[])
 
     @cached_property
     def kernels(self) -> str | None:
@@ -48,21 +55,43 @@ class Cores:
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="anypca")
         self._holders = self._lifters = 0
+        self._retry: threading.Timer | None = None
         self._apply()
 
     def _apply(self) -> None:
-        limited = self._holders and not self._lifters
-        if limited and self._found is None:
-            self._found = [library.num_threads for library in self._libraries]
-            for library, threads in zip(self._libraries, self._found, strict=True):
-                if threads > 1:
-                    library.set_num_threads(1)
-        elif not limited and self._found is not None:
-            for library, threads in zip(self._libraries, self._found, strict=True):
-                # Any other count was set by someone else meanwhile, and stands.
-                if threads > 1 and library.num_threads == 1:
-                    library.set_num_threads(threads)
-            self._found = None
+        limited = bool(self._holders and not self._lifters)
+        if limited and not self._limited:
+            found = {library: library.num_threads for library in self._libraries}
+            lowered = self._set({library: 1 for library, threads in found.items() if threads > 1})
+            self._owed |= {library: found[library] for library in lowered}
+            self._workers = min(found.values()) if len(lowered) == len(found) > 0 else 1
+        elif not limited and self._owed:
+            # Any count but 1 was set by someone else meanwhile, and stands.
+            due = {each: threads for each, threads in self._owed.items() if each.num_threads == 1}
+            restored = self._set(due)
+            self._owed = {each: threads for each, threads in due.items() if each not in restored}
+            if self._owed and self._retry is None:
+                # Another thread's limit began under ours, and will put our 1 back when it ends.
+                self._retry = threading.Timer(_RETRY_SECONDS, self._try_again)
+                self._retry.daemon = True
+                self._retry.start()
+        self._limited = limited
+
+    def _try_again(self) -> None:
+        with self._lock:
+            self._retry = None
+            self._apply()
+
+    def _set(self, counts: dict[Any, int]) -> list[Any]:
+        """Set these libraries' threads, and return those for which that had an effect.
+
+        From version 3.8, threadpoolctl ignores all threads but the one that last set a limit, until
+        that one leaves its outermost ``with``. The empty one here keeps us from being that thread.
+        """
+        with self._no_libraries.limit():
+            for library, threads in counts.items():
+                library.set_num_threads(threads)
+        return [library for library, threads in counts.items() if library.num_threads == threads]
 
     @contextmanager
     def claimed(self, *, holders: int = 0, lifters: int = 0) -> Iterator[None]:
@@ -81,7 +110,7 @@ class Cores:
 
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
-        return 1 if _sharing.get() else min(self._found or [1])
+        return self._workers if self._limited and not _sharing.get() else 1
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Divide the shares among this thread and as many of the pool's as there are cores."""

@@ -48,7 +48,7 @@ def solve(home: Backend, x: Array, weights: Any, options: Options) -> tuple[Solu
 
     with be.guard(stack.cells):
         if home.tracks_gradient(x):
-            whole = Whole(stack, options)
+            whole = Whole(stack, options, for_gradient=True)
             found = _decompose(whole, asked, complete=True)
             return attached(_solution(whole, found, asked), whole, *found[1:3], home, x), home
         parts = be.map(solve_piece, stack.pieces())

@@ -3,11 +3,14 @@
 from anypca._backends import Array
 from anypca._options import Options
 from anypca._solvers.costs import Operator
-from anypca._solvers.lanczos import Lanczos
+from anypca._solvers.lanczos import Lanczos, Ritz
 from anypca._solvers.orthogonal import orthonormal, without
 from anypca._solvers.products import Products, leftover_sums
 from anypca._solvers.spectrum import Imprecise, Spectrum, Wanted
 from anypca._sources.centred import Centred
+
+#: From this multiple of the last kept value on, the rest is sampled to 0.5% of the limit of Q.
+_WIDELY_SPREAD = 200
 
 
 def solve(
@@ -19,14 +22,23 @@ def solve(
     found = lanczos.solve(wanted, tol)
     count, residual = found.values.shape[0], found.residual
     if products.resolve(found.values):
-        leftover = (0.0, 0.0)
-        if count < z.max_rank:
-            leftover = leftover_sums(z, products.apply, *found.search, count, trace=1.0)
+        leftover = _leftover(products, found) if count < z.max_rank else (0.0, 0.0)
         return Spectrum(found.values, found.vectors, *leftover, residual)
     if z.dtype != z.be.wide:
         raise Imprecise
     del found
     return _by_deflation(products, lanczos._replace(budget=4 * budget), count, residual)
+
+
+def _leftover(products: Products, found: Ritz) -> tuple[float, float]:
+    """Return the sums of the other eigenvalues and of their squares."""
+    z, be, others = products.z, products.z.be, found.others
+    total = 1 - be.total(be.cast(found.values, be.wide))
+    if others is None or total < _WIDELY_SPREAD * float(found.values[-1]):
+        return leftover_sums(z, products.apply, *found.search, found.values.shape[0], trace=1.0)
+    # The start block has sampled so many values well enough, which spares a pass.
+    shares = be.row_squares(others.starts) * others.values
+    return total, total * be.total(shares * others.values) / (be.total(shares) or 1.0)
 
 
 def _by_deflation(products: Products, lanczos: Lanczos, count: int, residual: float) -> Spectrum:

@@ -31,6 +31,8 @@ class Ritz(NamedTuple):
     residual: float
     #: The orthonormal rows that were searched, and all their Ritz values and residual norms.
     search: tuple[Array, Array, Array]
+    #: The Ritz pairs that were not wanted, unless the run restarted.
+    others: Cycle | None
 
 
 class _State(NamedTuple):
@@ -101,7 +103,8 @@ class Lanczos(NamedTuple):
                     sizes = xp.abs(values[:count]) + 1e3 * state.rounding
                     relative = float(xp.max(state.residuals[:count] / sizes))
                     vectors = be.product(mix[:count, :], span)
-                    return Ritz(values[:count], vectors, relative, (span, values, state.residuals))
+                    search, others = (span, values, state.residuals), cycle.without_leading(count)
+                    return Ritz(values[:count], vectors, relative, search, None if kept else others)
                 schedule.record(error, used, count)
                 restart = restart and _room(count, block, size) <= used
             if used + block > size:  # The last block is whatever is left of the space.

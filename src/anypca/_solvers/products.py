@@ -23,7 +23,7 @@ class Products:
     """
 
     def __init__(self, z: Centred) -> None:
-        self.z = z
+        self.z, self.largest = z, 0.0
         self.quotients: list[Array] = []
         self.errors: list[Array] = []
 
@@ -31,11 +31,13 @@ class Products:
         z, be = self.z, self.z.be
         product, quotients = z.apply(rows)
         if quotients is not None:
+            errors = be.xp.vecdot(be.cast(product, be.wide), be.cast(rows, be.wide)) - quotients
             self.quotients.append(quotients)
-            self.errors.append(be.xp.sum(product * rows, axis=1, dtype=be.wide) - quotients)
+            self.errors.append(errors)
             # Errors that would spoil even the first component could keep a solver from stopping.
-            largest = float(be.xp.max(be.xp.concat(self.quotients)))
-            if z.dtype != be.wide and not self._are_exact_enough(largest, largest):
+            self.largest = max(self.largest, be.total(quotients))
+            slack = z.source.promise.square_slack(self.largest, self.largest)
+            if z.dtype != be.wide and _SAFETY * be.total(abs(errors)) > slack:
                 raise Imprecise
         return product
 

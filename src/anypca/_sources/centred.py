@@ -251,10 +251,10 @@ class Centred:
         def terms(block: Block) -> tuple[Array, Array]:
             parts = z.parts(block, thin=True)
             scores = z.scores(block, parts, axes)
-            return z.combined(block, parts, scores.T), be.column_squares(be.cast(scores, be.wide))
+            return z.combined(block, parts, scores.T), be.row_squares(be.cast(scores, be.wide).T)
 
         product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
-        return be.cast(product * z.factor, self.dtype), squares[0, :]
+        return be.cast(product * z.factor, self.dtype), squares
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""

@@ -25,6 +25,7 @@ from anypca._statistics import Count, Statistics, move
 
 #: Each new origin gains about as many digits as the products have, so few are ever needed.
 _MAX_SWEEPS = 8
+_FAR_ORIGIN = 1e3
 
 
 def measure(source: Source, sample: Array | None, count: Count, request: Request) -> Statistics:
@@ -33,11 +34,13 @@ def measure(source: Source, sample: Array | None, count: Count, request: Request
     limits = be.precision(request.dtype)
     # Squares of float32 numbers cannot underflow in float64.
     smallest = limits.smallest_square if request.dtype == source.dtype else 0.0
+    # Squares alone, summed in a wider float than the data's, have digits to spare for the offset.
+    reach = 1.0 if request.scatter or request.dtype == source.dtype else _FAR_ORIGIN
     origin, unit, surveyed = _guess_origin(source, sample, None, request), None, False
     for _ in range(_MAX_SWEEPS):
         found = _sweep(source, origin, unit, count, request)
         squares = found.squares
-        near = count.weight * found.offset * found.offset <= squares
+        near = count.weight * found.offset * found.offset <= reach * squares
         largest = float(xp.max(squares))  # NaN, if there is one.
         least = float(xp.min(squares)) if request.each_column and smallest else largest
         if not surveyed and not (smallest <= least and largest <= limits.largest_square):

@@ -66,9 +66,9 @@ class Whole:
     mean: Array
     std: Array
 
-    def __init__(self, stack: Stack, options: Options) -> None:
+    def __init__(self, stack: Stack, options: Options, for_gradient: bool = False) -> None:
         be, xp = stack.be, stack.be.xp
-        self.be, self.stack, self.options = be, stack, options
+        self.be, self.stack, self.options, self.for_gradient = be, stack, options, for_gradient
         self.dtype = be.working_dtype(stack.data.dtype)
         # Traced code may be out of the reach of `guard`, but nothing lowers float64.
         x = be.cast(stack.data, be.wide if stack.traced or not be.float32_is_exact else self.dtype)
@@ -162,7 +162,11 @@ class Whole:
         self.factor = (
             factor / self.gain * math.sqrt((1 if shares is None else size.weight) / size.dof)
         )
-        self.z = z * capped(be, self.factor, z.dtype)
+        if self.for_gradient:
+            self.z = z * capped(be, self.factor, z.dtype)
+        else:  # Only the derivative rule reads `centred` again.
+            z *= capped(be, self.factor, z.dtype)
+            self.z = z
         if shares is not None:
             self.z *= be.cast(xp.sqrt(shares), z.dtype)
         if self.stack.traced:  # A bad cell cannot be refused, so its NaN goes around the solver.
