@@ -46,6 +46,11 @@ class CrossSum:
     def add_product(self, product: Array) -> None:
         self.sum = self.backend.accumulate(self.sum, product)
 
+    def add_panel(self, rows: slice, product: Array) -> None:
+        if self.sum is None:
+            self.sum = self.backend.full((product.shape[1],) * 2, 0.0, self.backend.wide)
+        self.sum[rows, :] += product
+
     def total(self) -> Array:
         return self.sum
 
@@ -59,8 +64,6 @@ class Backend:
     costs = CPU_COSTS
     #: False where float32 products are rounded to fewer bits and `guard` cannot stop it.
     float32_is_exact = True
-    #: The most rows whose float32 `cross` is still float32.
-    float32_run = RUN
     #: From this share of filled cells on, a sparse cross product is formed from dense runs.
     dense_product_fill = 0.025
     #: Whether arrays are bare host memory with no graph, which can be put in tables.

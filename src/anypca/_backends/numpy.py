@@ -1,5 +1,6 @@
 """NumPy, with SciPy's BLAS and LAPACK where they measure faster."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,6 +15,7 @@ from anypca._backends.lapack import leading_eigh
 from anypca._backends.subspace import leading_of_stack
 from anypca._backends.threads import CORES
 from anypca._backends.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
+from anypca._precision import RUN
 
 #: Below this, BLAS wakes no threads, so the thread limit need not be taken.
 _THREADED_CELLS = 2**10
@@ -22,6 +24,10 @@ _MANY_CELLS = 2**14
 #: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
 _LARGE_WIDTH = 700
 _PANEL = 256
+#: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
+_BLAS_RUN = 2**16
+#: The cells in one call on a whole array, as Ctrl-C waits for its end.
+_SLAB = 2**24
 #: Multiplications that make a thread worth waking for one product.
 _WORK_PER_SHARE = 5 * 10**6
 
@@ -43,7 +49,7 @@ class InPlaceCrossSum(CrossSum):
         with self.backend.all_cores():
             self.triangle = syrk(1.0, operand, trans=trans, **into)
         self.rows += block.shape[0]
-        if self.rows >= self.backend.float32_run and block.dtype == np.float32:
+        if self.rows >= _BLAS_RUN and block.dtype == np.float32:
             self._flush()
         return None
 
@@ -67,6 +73,15 @@ def _split(rows: Array, parts: int) -> list[Array]:
     return [rows[start : start + step] for start in range(0, length, step)]
 
 
+def _in_slabs(write: Callable[[Array, Array], Any], x: Array, dtype: DType) -> Array:
+    """Return a new array like `x`, filled by ``write(out, rows)`` for some rows at a time."""
+    result, step = np.empty_like(x, dtype), max(1, _SLAB * x.shape[-2] // x.size)
+    for start in range(0, x.shape[-2], step):
+        CORES.stop_if_abandoned()
+        write(result[..., start : start + step, :], x[..., start : start + step, :])
+    return result
+
+
 def _column_products(left: Array, right: Array) -> Array:
     return np.einsum("...ij,...ij->...j", left, right)[..., None, :]
 
@@ -81,7 +96,6 @@ class NumPyBackend(Backend):
     """NumPy arrays, and the host memory of other libraries."""
 
     best_block = 1 * MB
-    float32_run = 2**16  # BLAS cuts a cross product into runs of a few hundred rows itself.
     is_plain = is_frozen = True
 
     def __init__(self) -> None:
@@ -97,7 +111,9 @@ class NumPyBackend(Backend):
         return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
 
     def cast(self, x: Array, dtype: DType) -> Array:
-        return x.astype(dtype, copy=False)
+        if x.dtype == dtype or x.size <= _SLAB or x.ndim < 2:
+            return x.astype(dtype, copy=False)
+        return _in_slabs(functools.partial(np.copyto, casting="unsafe"), x, dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
         result = np.empty(shape, dtype)
@@ -140,6 +156,8 @@ class NumPyBackend(Backend):
         CORES.stop_if_abandoned()
 
     def shifted(self, block: Array, origin: Array) -> Array:
+        if block.size > _SLAB and block.shape[:-2] == origin.shape[:-2] and block.ndim > 1:
+            return _in_slabs(lambda out, rows: np.subtract(rows, origin, out), block, origin.dtype)
         if block.ndim == 2 and block.size > _MANY_CELLS and block.flags.c_contiguous:
             # NumPy's inner loop runs along a row, so short rows are laid end to end.
             repeats = math.gcd(block.shape[0], 64)
@@ -209,8 +227,12 @@ class NumPyBackend(Backend):
         return np.einsum("...j,...j->...", x, x)
 
     def cross(self, x: Array, other: Array | None = None) -> Array:
-        if other is not None or x.shape[-2] > self.float32_run:
+        if other is not None:
             return super().cross(x, other)
+        step = min(_BLAS_RUN, max(8 * RUN, _SLAB // x.shape[-1]))
+        if x.shape[-2] > step:
+            parts = (self.cross(x[..., at : at + step, :]) for at in range(0, x.shape[-2], step))
+            return functools.reduce(self.accumulate, parts, None)
         workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
         if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:
             with self._cores_for(x):

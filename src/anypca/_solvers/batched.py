@@ -42,20 +42,21 @@ def solve(home: Backend, x: Array, weights: Any, options: Options) -> tuple[Solu
         )
     be, asked = stack.be, count_to_find(options, stack.size, x.shape[-1])
 
-    def solve_piece(piece: Stack) -> Solution:
-        whole = Whole(piece, options)
-        return _solution(whole, _decompose(whole, asked, complete=False), asked)
+    def in_pieces(part: Stack) -> Solution:
+        pieces, axis = part.pieces()
+        if len(pieces) == 1:
+            whole = Whole(part, options)
+            return _solution(whole, _decompose(whole, asked, complete=False), asked)
+        found = be.map(in_pieces, pieces)
+        joined = {name: [getattr(each, name) for each in found] for name in ARRAYS}
+        return found[0]._replace(**{name: be.xp.concat(joined[name], axis=axis) for name in ARRAYS})
 
     with be.guard(stack.cells):
         if home.tracks_gradient(x):
             whole = Whole(stack, options, for_gradient=True)
             found = _decompose(whole, asked, complete=True)
             return attached(_solution(whole, found, asked), whole, *found[1:3], home, x), home
-        parts = be.map(solve_piece, stack.pieces())
-        if len(parts) == 1:
-            return parts[0], be
-        joined = {name: be.xp.concat([getattr(part, name) for part in parts]) for name in ARRAYS}
-        return parts[0]._replace(**joined), be
+        return in_pieces(stack), be
 
 
 def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
@@ -93,9 +94,9 @@ def _solution(whole: Whole, found: _Decomposed, asked: int) -> Solution:
 def _decompose(whole: Whole, count: int, complete: bool) -> _Decomposed:
     """Take the cheapest of float32 products, float64 products and an SVD that is accurate."""
     be, options = whole.be, whole.options
-    size, length = min(whole.z.shape[-2:]), max(whole.z.shape[-2:])
-    short = whole.z.dtype != be.wide and length <= be.float32_run and count < size
-    for dtype in (whole.z.dtype, be.wide) if short else (be.wide,):
+    size = min(whole.z.shape[-2:])
+    narrow = whole.z.dtype != be.wide and count < size
+    for dtype in (whole.z.dtype, be.wide) if narrow else (be.wide,):
         safe = dtype != whole.dtype
         if options.solver == "svd" or (whole.stack.traced and not safe):
             break

@@ -7,6 +7,9 @@ from typing import Any
 from anypca._backends import Array, Backend, DType
 from anypca._backends.base import CrossSum
 
+#: Multiplications in one call of a sparse product: a fraction of a second.
+_PANEL_WORK = 2e7
+
 
 class Sparse:
     """Compressed rows of any library. The arrays are never written to."""
@@ -158,7 +161,20 @@ def add_cross(total: CrossSum, data: Any, exact: bool = False) -> None:
         add_cross(total, head)
         if not data.be.all(tail.values == 0):
             middle = data.with_values(head.values + tail.values / 2)
-            half = data.be.densify(middle.native_transpose @ tail.native)
-            total.add_product(half + half.T)
+            _add_sparse_product(total, middle, tail)
+            _add_sparse_product(total, tail, middle)
     else:
-        total.add_product(data.be.densify(data.native_transpose @ data.native))
+        _add_sparse_product(total, data, data)
+
+
+def _add_sparse_product(total: CrossSum, left: Sparse, right: Sparse) -> None:
+    """Add ``left.T @ right`` a panel of rows at a time, each small and soon done."""
+    be, (rows, width), columns = left.be, left.shape, left.T
+    work = left.values.shape[0] ** 2 / max(1, rows)
+    panels = max(1.0, 32 * width * width / be.block_budget, work / _PANEL_WORK)
+    step = max(1, int(width / panels))
+    for start in range(0, width, step):
+        be.stop_if_abandoned()
+        panel = slice(start, min(start + step, width))
+        product = columns.rows(panel.start, panel.stop).native @ right.native
+        total.add_panel(panel, be.densify(product))

@@ -45,18 +45,21 @@ class Stack(NamedTuple):
     def cells(self) -> int:
         return math.prod(self.data.shape)
 
-    def pieces(self) -> list["Stack"]:
-        """Split along the first axis, for the threads and to bound the memory of the copies."""
+    def pieces(self) -> tuple[list["Stack"], int]:
+        """Split along one axis, for the threads and to bound the memory of the copies."""
         be, shape = self.be, self.data.shape
         threads = be.workers() if self.cells * min(shape[-2:]) > 20 * be.costs.call else 1
-        rounds = math.ceil(16 * self.cells / be.block_budget)
-        if len(shape) == 2 or threads * rounds < 2:
-            return [self]
-        step, inner = -(-shape[0] // (threads * rounds)), math.prod(shape[1:-2])
-        return [
-            self._replace(data=self.data[at : min(at + step, shape[0]), ...], first=at * inner)
-            for at in range(0, shape[0], step)
-        ]
+        parts = threads * math.ceil(16 * self.cells / be.block_budget)
+        axis = next((axis for axis, size in enumerate(shape[:-2]) if size > 1), None)
+        if axis is None or parts < 2:
+            return [self], 0
+        step, inner = -(-shape[axis] // parts), math.prod(shape[axis + 1 : -2])
+
+        def piece(start: int) -> Stack:
+            place = (*[slice(None)] * axis, slice(start, min(start + step, shape[axis])), ...)
+            return self._replace(data=self.data[place], first=self.first + start * inner)
+
+        return [piece(start) for start in range(0, shape[axis], step)], axis
 
 
 class Whole:
@@ -110,12 +113,10 @@ class Whole:
     def _centred_quickly(self, x: Array) -> bool:
         """Centre in few passes. Tell whether the sums show that no care was needed."""
         be, xp, rows = self.be, self.be.xp, x.shape[-2]
-        if x.dtype != be.wide and rows > be.float32_run:
-            return False
         # Starting from a row makes a constant column exactly 0.
         anchor, sample = x[..., :1, :], x[..., :: max(1, rows // 16), :]
         origin = anchor + xp.mean(sample - anchor, axis=-2, keepdims=True)
-        self.centred = x - origin
+        self.centred = be.shifted(x, origin)
         offset = be.column_sums(be.full((rows,), 1 / rows, x.dtype), self.centred)
         self.centred -= be.cast(offset, x.dtype)
         squares, limits = be.column_squares(self.centred), be.precision(x.dtype)
