@@ -79,14 +79,14 @@ def _are_leading(rest: Array, values: Array, vectors: Array, precision: Precisio
     rest -= (vectors.mT * values[:, None, :]) @ vectors
     rest *= 1 / level[:, None, None]
     proved, left = np.zeros(len(rest), bool), np.arange(len(rest))
-    for _ in range(_MAX_SQUARINGS + 1):
+    for _ in range(_MAX_SQUARINGS):
+        rest = rest @ rest
         flat = rest.reshape(len(rest), rest.shape[1] ** 2)
         proved[left] = small = np.vecdot(flat, flat) <= 1
         if small.all():
             break
         if small.any():
             left, rest = left[~small], rest[~small]
-        rest = rest @ rest
     return proved
 
 
