@@ -46,6 +46,16 @@ def test_half_precision_gives_a_float32_model(xp, rows):
     assert_promise(model, xp.numpy(X), xp)
 
 
+@pytest.mark.only("numpy", "torch", "jax", "cupy")
+@pytest.mark.parametrize("rows", [4, 2000])
+def test_scores_that_float16_cannot_hold_are_refused(xp, rows):
+    X = xp(np.resize([[9000.0] * 100, [-9000.0] * 100], (rows, 100)), "float16")
+    model, out = anypca.fit(X, 1), np.zeros((rows, 1), "float32")
+    with pytest.raises(ValueError, match=r"float16 cannot hold.*out="):
+        model.transform(X)
+    assert_allclose(np.abs(model.transform(X, out=out)), 90_000, rtol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [1, 300, 30_000])
 @pytest.mark.parametrize(("scale", "whiten"), [(False, False), (True, True), (True, "zca")])
 @pytest.mark.parametrize("offset", [0, 1e3])

@@ -78,7 +78,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     ----------
     n_components : int, float, "mle", "threshold" or None
     copy : bool
-        Has no effect: the input is neither changed nor copied.
+        Has no effect: the input is never changed.
     whiten : bool or "zca"
     svd_solver : {"auto", "full", "covariance_eigh", "arpack", "randomized"}
         Or a solver of `anypca.fit`. All but "randomized" are exact.
@@ -207,6 +207,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     @available_if(lambda self: self.missing != "em")  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add any number of rows to those seen so far. The decomposition waits until it is read.
+
+        It continues a `fit` too. Data above 32 MB may then be read again, so it must still exist.
 
         Examples
         --------

@@ -1,5 +1,6 @@
 """Applies a function of rows to any input, and hands the result back in the same kind."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,7 @@ RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
 
 #: Up to this many cells are done at once, without threads.
 SMALL_CELLS = 2**16
+_LARGEST_HALF = 65504
 
 
 class Misplaced(TypeError, ValueError):
@@ -82,7 +84,10 @@ def over_rows(
         _refuse_other_stack(model, given)
     traced = be.is_traced(model.components) or (given.kind == "array" and be.is_traced(data))
     dtype = be.working_dtype(data.dtype)
-    result_dtype = given.dtype if narrow and home.is_floating(given.dtype) else None
+    narrow = narrow and out is None and home.is_floating(given.dtype)
+    result_dtype = given.dtype if narrow else None
+    if narrow and not traced and float(home.xp.finfo(given.dtype).max) == _LARGEST_HALF:
+        function = functools.partial(_within_half, function)
     if weights is not None:
         with be.guard():
             weights = checked_weights(be, in_row_order(weights, given.index), data.shape[-2])
@@ -114,6 +119,19 @@ def over_rows(
         result = home.from_numpy(result)
         result = result if result_dtype is None else home.cast(result, result_dtype)
     return result, given
+
+
+def _within_half(
+    function: RowFunction, projection: Projection, data: Any, first: int, bulk: bool
+) -> Array:
+    """Apply `function`, and refuse a result that float16 would turn into inf."""
+    be, result = projection.be, function(projection, data, first, bulk)
+    if projection.checked and not be.all(be.xp.abs(result) <= _LARGEST_HALF):
+        raise ValueError(
+            f"The result has values above {_LARGEST_HALF}, which float16 cannot hold. Convert the "
+            "input to float32, or pass a float32 array as out=."
+        )
+    return result
 
 
 def _times(be: Backend, result: Array, weights: Array | None, dtype: Any) -> Array:

@@ -4,7 +4,7 @@ A small residual says that a pair is an eigenpair, and nothing of what was misse
 eigenvector v, with eigenvalue t, meets a Ritz pair (θ, y) with residual r in
 ``v·y = v·r / (t - θ)``. Summed over the pairs, that bounds the part of v in the start block. A
 random start has about 1 / √d of every vector, so a far smaller bound rules v out. The argument is
-Hochstenbach, van Dorsselaer and van der Vorst's (2001), here for blocks and restarts.
+van Dorsselaer, Hochstenbach and van der Vorst's (1999), here for blocks and restarts.
 """
 
 import math
@@ -53,7 +53,7 @@ def largest_tie(be: Backend, values: Array, residuals: Array, level: float, roun
 def most_squares(be: Backend, others: Cycle, level: float, size: int) -> float:
     """Bound the sum of the squares of eigenvalues under `level`, from the first cycle's pairs.
 
-    The start block gives Hutchinson's estimate, and Laurent and Massart (2000) its margin.
+    The start block gives an estimate, and the lower tail of a sum of chi-squares its margin.
     """
     block = others.starts.shape[1]
     estimate = be.total((others.values[:, None] * others.starts) ** 2) * size / block
