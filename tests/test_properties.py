@@ -33,6 +33,7 @@ def for_all(request):
             max_examples=count or 40,
             derandomize=not count,
             database=None,
+            phases=[hypothesis.Phase.generate],  # Shrinking large problems takes many minutes.
             deadline=None,
             suppress_health_check=list(hypothesis.HealthCheck),
         )

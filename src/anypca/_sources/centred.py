@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from anypca._backends import Array, Backend, DType
 from anypca._options import Options
 from anypca._precision import FARTHEST_GRAINS
@@ -114,7 +116,7 @@ class Centred:
     def _only_rounding(self) -> Array:
         """Tell which columns vary by a few units in their last place. Scaling must not see that."""
         be, xp, source, found = self.be, self.be.xp, self.source, self.found
-        grain = source.grain if isinstance(source.grain, float) else be.from_numpy(source.grain)
+        grain = be.from_numpy(np.asarray(source.grain))
         reach = grain * xp.abs(self.mean)
         suspect = (self.std > 0) & (self.std <= reach)
         if not source.has_rows or not bool(xp.any(suspect)):
