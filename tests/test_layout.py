@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from reference import normal
 
 from anypca._backends import HOST, Backend
-from anypca._backends.tiles import tiled_product
+from anypca._backends.cpu.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [

@@ -40,7 +40,7 @@ def test_an_interrupted_fit_restores_the_users_thread_limit(monkeypatch, threads
     with threadpoolctl.threadpool_limits(threads):
         before = thread_counts()
         with monkeypatch.context() as patch:
-            patch.setattr(anypca._sources.measure, "add_cross", interrupt)
+            patch.setattr(anypca._centring.measure, "add_cross", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 fit_large(0)
         assert thread_counts() == before
@@ -124,7 +124,7 @@ def blas_threads():
 def paused_fit(monkeypatch):
     """With BLAS at four threads: starts a fit in another thread, and gives the way to end it."""
     add_cross, inside, resume = (
-        anypca._sources.measure.add_cross,
+        anypca._centring.measure.add_cross,
         *(threading.Event() for _ in "ab"),
     )
 
@@ -138,7 +138,7 @@ def paused_fit(monkeypatch):
         assert inside.wait(60)
         return lambda: (resume.set(), future.result(60))
 
-    monkeypatch.setattr(anypca._sources.measure, "add_cross", pause)
+    monkeypatch.setattr(anypca._centring.measure, "add_cross", pause)
     with ThreadPoolExecutor(1) as setter:  # A thread that ends, and so keeps no claim on BLAS.
         before = setter.submit(threadpoolctl.threadpool_limits, 4, "blas").result()
     with ThreadPoolExecutor(1) as pool:
@@ -170,7 +170,7 @@ def test_a_limit_that_outlasts_a_fit_does_not_leave_ours_behind(paused_fit):
     with threadpoolctl.threadpool_limits(1):
         finish()
         assert blas_threads() == {1}
-    while retry := anypca._backends.threads.CORES._retry:
+    while retry := anypca._backends.cpu.threads.CORES._retry:
         retry.join()
     assert blas_threads() == {4}
 
@@ -191,9 +191,9 @@ def test_after_an_interrupt_the_other_threads_stop_at_their_next_block(monkeypat
             assert working.wait(60)
             raise KeyboardInterrupt
         blocks.append(working.set())
-        assert anypca._backends.threads._abandoned.get().wait(60)
+        assert anypca._backends.cpu.threads._abandoned.get().wait(60)
 
-    monkeypatch.setattr(anypca._sources.measure, "add_cross", add_cross)
+    monkeypatch.setattr(anypca._centring.measure, "add_cross", add_cross)
     with threadpoolctl.threadpool_limits(2), pytest.raises(KeyboardInterrupt):
         fit_large(0)
     assert len(blocks) == 1

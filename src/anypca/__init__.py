@@ -11,12 +11,12 @@ array([[3., 4.]])
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anypca._analysis import Outliers
+from anypca._model.analysis import Outliers
 from anypca._fit import fit, fit_batches
 from anypca._model import PCAModel, load
-from anypca._moments import Moments
+from anypca._centring.moments import Moments
 from anypca._solvers.solution import Report
-from anypca._summary import Summary
+from anypca._model.summary import Summary
 
 if TYPE_CHECKING:
     from anypca import nn as nn

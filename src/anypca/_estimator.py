@@ -15,12 +15,12 @@ from sklearn.utils.validation import validate_data
 from anypca._backends import Array, backend_of
 from anypca._fit import fit_with
 from anypca._model import PCAModel
-from anypca._moments import Moments, moments_of
+from anypca._centring.moments import Moments, moments_of
 from anypca._options import SOLVERS, NComponents, Options, Sketch, Whiten, check_choice, check_whole
-from anypca._projection import Projection
+from anypca._model.projection import Projection
 from anypca._resume import FittedRows, refuse_to_add
-from anypca._rows import Misplaced, over_rows
-from anypca._sources.inputs import (
+from anypca._model.rows import Misplaced, over_rows
+from anypca._data.inputs import (
     is_plain_matrix,
     open_input,
     positional,

@@ -10,14 +10,14 @@ from anypca import _rank, _solvers
 from anypca._backends import Backend, DType, backend_at
 from anypca._labels import Names
 from anypca._model import PCAModel, assemble
-from anypca._moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
+from anypca._centring.moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
 from anypca._options import NComponents, Options, Whiten
 from anypca._solvers import batched
 from anypca._solvers.solution import ARRAYS, Solution
-from anypca._sources import as_source
-from anypca._sources.base import Source
-from anypca._sources.batches import BatchSource, open_batch, weighted_batches
-from anypca._sources.inputs import moved, open_input, refuse_non_matrix
+from anypca._data import as_source
+from anypca._data.base import Source
+from anypca._data.batches import BatchSource, open_batch, weighted_batches
+from anypca._data.inputs import moved, open_input, refuse_non_matrix
 
 
 def fit(

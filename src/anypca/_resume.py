@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 from anypca._backends import HOST, MB, backend_of
 from anypca._model import PCAModel
-from anypca._moments import MAX_SQUARE, Moments, moments_of
-from anypca._sources.inputs import Input
-from anypca._sources.recall import copied, recaller
-from anypca._sources.weights import checked_weights, in_row_order
+from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
+from anypca._data.inputs import Input
+from anypca._data.recall import copied, recaller
+from anypca._data.weights import checked_weights, in_row_order
 
 MAX_COPIED = 32 * MB
 _WAY_OUT = "Pass the first rows to partial_fit as well, on a new estimator."

@@ -12,12 +12,12 @@ from anypca import _running
 from anypca._backends import Array, backend_at, backend_of
 from anypca._backends.torch import tensor_device
 from anypca._model import PCAModel, assemble
-from anypca._moments import refuse_too_wide
+from anypca._centring.moments import refuse_too_wide
 from anypca._options import Options, Whiten, check_whole
-from anypca._projection import Projection
+from anypca._model.projection import Projection
 from anypca._solvers.solution import ARRAYS, Report
-from anypca._sources.batches import refuse_other_width
-from anypca._statistics import Count, Statistics
+from anypca._data.batches import refuse_other_width
+from anypca._centring.statistics import Count, Statistics
 
 __all__ = ["PCA"]
 

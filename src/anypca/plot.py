@@ -12,11 +12,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from anypca import _analysis
+from anypca._model import analysis
 from anypca._backends import Array, backend_of
 from anypca._model import PCAModel
-from anypca._sources.inputs import host_rows
-from anypca._sources.weights import in_row_order
+from anypca._data.inputs import host_rows
+from anypca._data.weights import in_row_order
 
 __all__ = ["biplot", "correlation_circle", "reconstruction", "scores", "scree"]
 
@@ -143,7 +143,7 @@ def biplot(
     'PC2 (5.3%)'
     """
     ax = scores(model, X, labels, components=components, ax=ax)
-    tips = _variables(model, _analysis.loadings)[:, list(components)]
+    tips = _variables(model, analysis.loadings)[:, list(components)]
     points = np.asarray(ax.collections[-1].get_offsets())
     reach = np.quantile(np.hypot(*points.T), 0.98)
     tips = tips * (reach / (np.hypot(*tips.T).max() or 1.0))
@@ -168,7 +168,7 @@ def correlation_circle(
     """
     _check_pair(model, components)
     ax = _plane(model, components, ax)
-    tips = _variables(model, _analysis.correlations)[:, list(components)]
+    tips = _variables(model, analysis.correlations)[:, list(components)]
     ax.add_patch(Circle((0, 0), 1, fill=False, color="0.6"))
     ax.scatter(tips[:, 0], tips[:, 1], s=6, color="0.6", linewidths=0)
     ax.set_aspect("equal", adjustable="datalim")
@@ -239,7 +239,7 @@ def _name(model: PCAModel, column: int) -> str:
 
 
 def _check_pair(model: PCAModel, components: tuple[int, int]) -> None:
-    _analysis.refuse_stack(model, "A plot")
+    analysis.refuse_stack(model, "A plot")
     if len(components) != 2 or not all(0 <= index < model.n_components for index in components):
         raise ValueError(
             f"components must be two indices from 0 to {model.n_components - 1}; got {components}. "

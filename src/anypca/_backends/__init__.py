@@ -7,7 +7,7 @@ import array_api_compat
 import numpy as np
 
 from anypca._backends.base import MB, Array, Backend, Costs, DType
-from anypca._backends.numpy import HOST
+from anypca._backends.cpu.numpy import HOST
 
 __all__ = ["HOST", "MB", "Array", "Backend", "Costs", "DType", "backend_at", "backend_of", "is_a"]
 

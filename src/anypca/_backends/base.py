@@ -8,7 +8,7 @@ import array_api_compat
 import array_api_extra as xpx
 import numpy as np
 
-from anypca._precision import DOUBLE, RUN, SINGLE, Precision
+from anypca._accuracy import DOUBLE, RUN, SINGLE, Precision
 
 Array: TypeAlias = Any
 DType: TypeAlias = Any

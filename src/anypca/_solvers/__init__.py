@@ -11,10 +11,10 @@ from anypca._solvers import cross_product, em, krylov, randomized, svd
 from anypca._solvers.orthogonal import null_directions, orthonormal
 from anypca._solvers.plan import Plan, Problem, most_components, plan
 from anypca._solvers.solution import Report, Solution, count_to_find, is_above_floor
-from anypca._solvers.spectrum import Imprecise, Spectrum, Stalled, Wanted
-from anypca._sources.base import Source
-from anypca._sources.centred import Centred
-from anypca._sources.weights import is_extreme, refuse_too_few
+from anypca._solvers.eigenpairs import Imprecise, Spectrum, Stalled, Wanted
+from anypca._data.base import Source
+from anypca._centring.operator import Centred
+from anypca._data.weights import is_extreme, refuse_too_few
 
 SOLVERS = {
     "covariance": cross_product.covariance,

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend
 from anypca._options import Options
-from anypca._precision import RUN
+from anypca._accuracy import RUN
 from anypca._solvers.cross_product import agree
 from anypca._solvers.gradient import attached
 from anypca._solvers.orthogonal import null_directions, shortened
 from anypca._solvers.solution import ARRAYS, Report, Solution, count_to_find, is_above_floor
-from anypca._solvers.spectrum import Wanted
-from anypca._sources.whole import Stack, Whole
+from anypca._solvers.eigenpairs import Wanted
+from anypca._data.whole import Stack, Whole
 
 _REASON = "stacks, gradients and traced code hold the centred matrix whole"
 

@@ -6,14 +6,14 @@ then is more spent: wider products for float32 data, a second look at the small 
 
 from anypca._backends import Array, Backend, DType
 from anypca._options import Options
-from anypca._precision import Precision
+from anypca._accuracy import Precision
 from anypca._solvers.costs import eigh_cost, formed
 from anypca._solvers.lanczos import Lanczos
 from anypca._solvers.orthogonal import orthonormal
 from anypca._solvers.plan import KRYLOV_MARGIN, likely_count
-from anypca._solvers.spectrum import Imprecise, Spectrum, Stalled, Wanted
-from anypca._sources.base import COLUMNS, ROWS
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Imprecise, Spectrum, Stalled, Wanted
+from anypca._data.base import COLUMNS, ROWS
+from anypca._centring.operator import Centred
 
 #: Up to this size a decomposition is too cheap to be worth narrowing or iterating.
 _SMALL = 48

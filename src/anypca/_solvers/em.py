@@ -11,9 +11,9 @@ from typing import NamedTuple
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend
 from anypca._options import Options
-from anypca._solvers.spectrum import Spectrum
-from anypca._sources.base import Block, Walk, accumulate
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Spectrum
+from anypca._data.base import Block, Walk, accumulate
+from anypca._centring.operator import Centred
 
 MAX_ITERATIONS = 500
 DEFAULT_TOL = 1e-4

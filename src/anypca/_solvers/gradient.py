@@ -10,7 +10,7 @@ from typing import NamedTuple
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, backend_of
 from anypca._solvers.solution import Solution
-from anypca._sources.whole import Whole, capped
+from anypca._data.whole import Whole, capped
 
 _VARYING = ("components", "deviations", "leftover", "column_mean", "column_std")
 

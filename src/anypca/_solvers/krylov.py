@@ -6,8 +6,8 @@ from anypca._solvers.costs import Operator
 from anypca._solvers.lanczos import Lanczos, Ritz
 from anypca._solvers.orthogonal import orthonormal, without
 from anypca._solvers.products import Products, leftover_sums
-from anypca._solvers.spectrum import Imprecise, Spectrum, Wanted
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Imprecise, Spectrum, Wanted
+from anypca._centring.operator import Centred
 
 #: From this multiple of the last kept value on, the rest is sampled to 0.5% of the limit of Q.
 _WIDELY_SPREAD = 200

@@ -12,7 +12,7 @@ from anypca._solvers.evidence import Cycle, doubt, largest_tie, most_squares
 from anypca._solvers.orthogonal import orthonormal
 from anypca._solvers.plan import first_count
 from anypca._solvers.schedule import Schedule
-from anypca._solvers.spectrum import Stalled, Wanted
+from anypca._solvers.eigenpairs import Stalled, Wanted
 
 MAX_STEPS = 2000
 #: A basis up to this many numbers is kept whole, which converges sooner than restarting.

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 from anypca._backends import Costs
-from anypca._moments import MAX_SQUARE
+from anypca._centring.moments import MAX_SQUARE
 from anypca._solvers.costs import Operator, leading_cost
-from anypca._solvers.spectrum import Wanted
+from anypca._solvers.eigenpairs import Wanted
 
 #: The most numbers in the components, unless the data itself has more: 8 GB in float64.
 MAX_RESULT = 2**30

@@ -6,8 +6,8 @@ import numpy as np
 
 from anypca._backends import Array
 from anypca._solvers.orthogonal import orthonormal, without
-from anypca._solvers.spectrum import Imprecise
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Imprecise
+from anypca._centring.operator import Centred
 
 #: Random vectors that sample what a solver has not searched; more where they must find its size.
 _PROBES, _TRACE_PROBES = 4, 32

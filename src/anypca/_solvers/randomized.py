@@ -5,8 +5,8 @@ import numpy as np
 from anypca._options import Options
 from anypca._solvers.orthogonal import orthonormal
 from anypca._solvers.products import Products, leftover_sums
-from anypca._solvers.spectrum import Imprecise, Spectrum, Wanted
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Imprecise, Spectrum, Wanted
+from anypca._centring.operator import Centred
 
 
 def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:

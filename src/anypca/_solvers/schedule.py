@@ -3,7 +3,7 @@
 import math
 
 from anypca._solvers.costs import Operator, eigh_cost
-from anypca._solvers.spectrum import Stalled
+from anypca._solvers.eigenpairs import Stalled
 
 
 class Schedule:

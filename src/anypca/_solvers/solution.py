@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from anypca._backends import Array
 from anypca._options import Options
-from anypca._statistics import Count
+from anypca._centring.statistics import Count
 
 #: Whole weights add null components as repeated rows would, but only up to this many in all.
 _MAX_PADDED = 1024

@@ -9,9 +9,9 @@ from anypca._backends import Array, Backend
 from anypca._options import Options
 from anypca._solvers.cross_product import from_all
 from anypca._solvers.orthogonal import shortened
-from anypca._solvers.spectrum import Spectrum, Wanted
-from anypca._sources.base import Block, Walk
-from anypca._sources.centred import Centred
+from anypca._solvers.eigenpairs import Spectrum, Wanted
+from anypca._data.base import Block, Walk
+from anypca._centring.operator import Centred
 
 
 @dataclass

@@ -8,12 +8,12 @@ import numpy as np
 
 from anypca._backends import Backend, DType, is_a
 from anypca._labels import Names
-from anypca._sources.base import add
-from anypca._sources.chunked import Chunked
-from anypca._sources.faults import magnitudes
-from anypca._sources.inputs import Input, moved, open_input, refuse_non_matrix
-from anypca._sources.memory import Resident, resident
-from anypca._sources.weights import checked_weights, is_labelled, on_host, places_of
+from anypca._data.base import add
+from anypca._data.chunked import Chunked
+from anypca._data.faults import magnitudes
+from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix
+from anypca._data.memory import Resident, resident
+from anypca._data.weights import checked_weights, is_labelled, on_host, places_of
 
 
 def without_label(batch: Any) -> Any:

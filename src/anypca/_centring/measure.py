@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from anypca._backends import Array, Backend
-from anypca._precision import RUN
-from anypca._sources.base import Block, Request, Source, Walk, accumulate
-from anypca._sources.cells import (
+from anypca._accuracy import RUN
+from anypca._data.base import Block, Request, Source, Walk, accumulate
+from anypca._data.cells import (
     Sparse,
     add_cross,
     cast,
@@ -20,8 +20,8 @@ from anypca._sources.cells import (
     shifted,
     weighted,
 )
-from anypca._sources.faults import magnitudes, power_of_two
-from anypca._statistics import Count, Statistics, move
+from anypca._data.faults import magnitudes, power_of_two
+from anypca._centring.statistics import Count, Statistics, move
 
 #: Each new origin gains about as many digits as the products have, so few are ever needed.
 _MAX_SWEEPS = 8

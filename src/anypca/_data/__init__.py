@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from anypca._backends import HOST, Backend
-from anypca._sources.base import Source
-from anypca._sources.chunked import StoreSource
-from anypca._sources.inputs import Input, moved, refuse_non_matrix
-from anypca._sources.memory import resident
-from anypca._sources.weights import checked_weights, in_row_order
+from anypca._data.base import Source
+from anypca._data.chunked import StoreSource
+from anypca._data.inputs import Input, moved, refuse_non_matrix
+from anypca._data.memory import resident
+from anypca._data.weights import checked_weights, in_row_order
 
 
 def as_source(given: Input, weights: Any = None, target: Backend | None = None) -> Source:
@@ -24,7 +24,7 @@ def as_source(given: Input, weights: Any = None, target: Backend | None = None) 
             raise ValueError(
                 "device= does not apply to Dask arrays, whose chunks stay on the workers."
             )
-        from anypca._sources.dask import DaskSource
+        from anypca._data.dask import DaskSource
 
         source = DaskSource(given, weights)
     elif given.kind == "store" or (given.kind == "array" and given.be is HOST and be is not HOST):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from anypca._sources.cells import Sparse
-from anypca._sources.inputs import Input
+from anypca._data.cells import Sparse
+from anypca._data.inputs import Input
 
 
 def copied(given: Input, most_bytes: int) -> Input | None:

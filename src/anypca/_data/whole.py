@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from anypca._at_zero import safe_inverse
 from anypca._backends import HOST, Array, Backend
 from anypca._options import Options
-from anypca._precision import FARTHEST_GRAINS
-from anypca._sources.faults import power_of_two, refuse_bad_cells, refuse_empty_columns
-from anypca._sources.inputs import refuse_non_matrix
-from anypca._sources.weights import checked_weights, count_of, refuse_too_few
-from anypca._statistics import Count
+from anypca._accuracy import FARTHEST_GRAINS
+from anypca._data.faults import power_of_two, refuse_bad_cells, refuse_empty_columns
+from anypca._data.inputs import refuse_non_matrix
+from anypca._data.weights import checked_weights, count_of, refuse_too_few
+from anypca._centring.statistics import Count
 
 
 class Stack(NamedTuple):

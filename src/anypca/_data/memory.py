@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anypca._backends import MB, Array, Backend
-from anypca._sources.base import COLUMNS, ROWS, Block, Request, Source, Visit, Walk, add
-from anypca._sources.cells import Sparse, only_rows
-from anypca._sources.measure import measure
-from anypca._statistics import Statistics
+from anypca._data.base import COLUMNS, ROWS, Block, Request, Source, Visit, Walk, add
+from anypca._data.cells import Sparse, only_rows
+from anypca._centring.measure import measure
+from anypca._centring.statistics import Statistics
 
 #: Memory for the partial results of all threads. Past it, BLAS's own threads share one result.
 _RESULT_BUDGET = 48 * MB

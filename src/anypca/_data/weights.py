@@ -7,8 +7,8 @@ import numpy as np
 
 from anypca._backends import HOST, Array, Backend, backend_of, is_a
 from anypca._labels import listing
-from anypca._sources.gaps import markers_of, with_nan
-from anypca._statistics import Count
+from anypca._data.gaps import markers_of, with_nan
+from anypca._centring.statistics import Count
 
 
 def is_labelled(values: Any) -> bool:

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from anypca._arrays import ModelArrays
+from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
-from anypca._moments import MAX_SQUARE
-from anypca._projection import Projection
+from anypca._centring.moments import MAX_SQUARE
+from anypca._model.projection import Projection
 
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:

@@ -11,11 +11,11 @@ import scipy.linalg
 import scipy.sparse
 
 from anypca._backends.base import MB, Array, Backend, CrossSum, DType, R, T
-from anypca._backends.lapack import leading_eigh
-from anypca._backends.subspace import leading_of_stack
-from anypca._backends.threads import CORES
-from anypca._backends.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
-from anypca._precision import RUN
+from anypca._backends.cpu.lapack import leading_eigh
+from anypca._backends.cpu.subspace import leading_of_stack
+from anypca._backends.cpu.threads import CORES
+from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
+from anypca._accuracy import RUN
 
 #: Below this, BLAS wakes no threads, so the thread limit need not be taken.
 _THREADED_CELLS = 2**10

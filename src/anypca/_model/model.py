@@ -6,20 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anypca import _analysis, _density, _storage
-from anypca._analysis import Outliers
-from anypca._arrays import FACTS, ModelArrays
+from anypca._model import analysis, density, storage
+from anypca._model.analysis import Outliers
+from anypca._model.arrays import FACTS, ModelArrays
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend, backend_at, backend_of
 from anypca._labels import Names, are_same
 from anypca._options import Options
-from anypca._projection import Projection
-from anypca._rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
+from anypca._model.projection import Projection
+from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
 from anypca._solvers.solution import ARRAYS
-from anypca._solvers.spectrum import Wanted
-from anypca._sources.inputs import column_labels, is_plain_matrix
-from anypca._sources.weights import divisor_of
-from anypca._summary import Summary, summarise
+from anypca._solvers.eigenpairs import Wanted
+from anypca._data.inputs import column_labels, is_plain_matrix
+from anypca._data.weights import divisor_of
+from anypca._model.summary import Summary, summarise
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -169,7 +169,7 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[-1.0], [0.0], [1.0]]).score_samples([[0.0]]).round(4)
         array([-0.9189])
         """
-        return labelled(*over_rows(self, _density.log_likelihood, X, narrow=False), X, "score")
+        return labelled(*over_rows(self, density.log_likelihood, X, narrow=False), X, "score")
 
     def covariance(self) -> Array:
         """Return the model's (d, d) covariance in the data's units. Whitening does not change it.
@@ -180,7 +180,7 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[-2.0], [0.0], [2.0]]).covariance().round(6)
         array([[4.]])
         """
-        return _density.covariance(self, inverse=False)
+        return density.covariance(self, inverse=False)
 
     def precision(self) -> Array:
         """Return the inverse of `covariance`, on its support if it is singular.
@@ -191,7 +191,7 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[-2.0], [0.0], [2.0]]).precision().round(6)
         array([[0.25]])
         """
-        return _density.covariance(self, inverse=True)
+        return density.covariance(self, inverse=True)
 
     def truncate(self, n_components: int | float) -> "PCAModel":
         """Return the model of the first components: a count, or a fraction of the variance.
@@ -206,7 +206,7 @@ class PCAModel(ModelArrays):
         count = Options(n_components).n_components
         with be.guard():
             if isinstance(count, float):
-                _analysis.refuse_stack(self, "A fraction")
+                analysis.refuse_stack(self, "A fraction")
                 shares = be.cast(be.detach(self.explained_variance_ratio), be.wide)
                 fraction = be.precision(self.components.dtype).beyond(count)
                 count = Wanted(self.n_features, fraction).among(xp, shares)
@@ -259,7 +259,7 @@ class PCAModel(ModelArrays):
         --------
         anypca.load : Has an example.
         """
-        _storage.write(self, path)
+        storage.write(self, path)
 
     def summary(self) -> Summary:
         """Return the table of variance, percent and cumulative percent.
@@ -272,7 +272,7 @@ class PCAModel(ModelArrays):
               PC1         9    75.00       75.00
               PC2         3    25.00      100.00
         """
-        _analysis.refuse_stack(self, "summary")
+        analysis.refuse_stack(self, "summary")
         return summarise(self)
 
     def _by_variable(self, table: Callable[[ModelArrays], Array], prefix: str = "PC") -> Any:
@@ -281,7 +281,7 @@ class PCAModel(ModelArrays):
             values = table(self)
         if not be.is_plain or self.table_library is None or self.feature_names is None:
             return values
-        from anypca._sources.frames import labelled_frame
+        from anypca._data.frames import labelled_frame
 
         columns = dict(zip(component_names(self.n_components, prefix), values.T, strict=True))
         return labelled_frame(columns, "variable", self.feature_names, self.table_library)
@@ -304,7 +304,7 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0, 0.0], [3.0, 4.0], [6.0, 8.0]], 1).loadings().round(3).T
         array([[3., 4.]])
         """
-        return self._by_variable(_analysis.loadings)
+        return self._by_variable(analysis.loadings)
 
     def contributions(self, X: Any = None, sample_weight: Any = None) -> Any:
         """Return the percent of each component due to each variable (d, k), or row of `X` (n, k).
@@ -324,11 +324,11 @@ class PCAModel(ModelArrays):
         if X is None:
             if sample_weight is not None:
                 raise ValueError("sample_weight has one weight per row of X; pass X as well.")
-            return self._by_variable(_analysis.variable_contributions)
+            return self._by_variable(analysis.variable_contributions)
         divisor = self.n_samples - 1.0
         if sample_weight is not None:
             divisor = self.divisor or divisor_of(sample_weight)
-        function = functools.partial(_analysis.row_contributions, divisor)
+        function = functools.partial(analysis.row_contributions, divisor)
         return self._by_row(function, X, weights=sample_weight)
 
     def cos2(self, X: Any = None) -> Any:
@@ -341,8 +341,8 @@ class PCAModel(ModelArrays):
         array([[0.9]])
         """
         if X is None:
-            return self._by_variable(lambda model: _analysis.correlations(model) ** 2)
-        return self._by_row(_analysis.row_cos2, X)
+            return self._by_variable(lambda model: analysis.correlations(model) ** 2)
+        return self._by_row(analysis.row_cos2, X)
 
     def varimax(self, X: Any = None, *, normalize: bool = True) -> Any:
         """Return the loadings rotated to simple structure (d, k), or the matching scores (n, k).
@@ -362,13 +362,13 @@ class PCAModel(ModelArrays):
         """
         owner = backend_of(self.components)
         with owner.guard():
-            rotation = _analysis.varimax_rotation(self, normalize)
+            rotation = analysis.varimax_rotation(self, normalize)
         if X is None:
-            return self._by_variable(lambda model: _analysis.loadings(model) @ rotation, "RC")
+            return self._by_variable(lambda model: analysis.loadings(model) @ rotation, "RC")
 
         def rotated(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
             turn = projection.be.cast(projection.be.adopt(rotation, owner), projection.dtype)
-            return _analysis.standard_scores(projection, data, first, bulk) @ turn
+            return analysis.standard_scores(projection, data, first, bulk) @ turn
 
         return self._by_row(rotated, X, "RC")
 
@@ -388,10 +388,10 @@ class PCAModel(ModelArrays):
         >>> anypca.fit(X, 1).outliers([[1, 0, 0], [30, 0, 0], [0, 6, 0]], alpha=0.01).flagged
         array([False,  True,  True])
         """
-        _analysis.refuse_stack(self, "outliers")
+        analysis.refuse_stack(self, "outliers")
         with backend_of(self.components).guard():
-            *limits, directions = _analysis.control_limits(self, alpha)
-        distances = functools.partial(_analysis.t2_and_q, directions)
+            *limits, directions = analysis.control_limits(self, alpha)
+        distances = functools.partial(analysis.t2_and_q, directions)
         both, given = over_rows(self, distances, X, narrow=False)
         with given.home.guard():
             columns = {"t2": both[..., 0], "q": both[..., 1]}
@@ -432,4 +432,4 @@ def load(path: str | os.PathLike[str]) -> PCAModel:
     ...     anypca.load(f"{folder}/model.npz").mean
     array([1.])
     """
-    return assemble(_storage.read(path))
+    return assemble(storage.read(path))

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypca import _limits
-from anypca._arrays import ModelArrays
+from anypca._model import limits
+from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
-from anypca._projection import Projection
-from anypca._sources.cells import cast, mapped
+from anypca._model.projection import Projection
+from anypca._data.cells import cast, mapped
 
 
 class Outliers(NamedTuple):
@@ -110,12 +110,12 @@ def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float, floa
     be, xp, n = backend_of(model.components), model._xp, model.n_samples
     kept = be.to_numpy(model.deviations).astype(np.float64)
     kept, leftover = kept[kept > 0], float(be.detach(model.leftover))
-    t2, q, directions = _limits.t2_limit(len(kept), n, alpha), 0.0, 1.0
+    t2, q, directions = limits.t2_limit(len(kept), n, alpha), 0.0, 1.0
     if leftover:
         shares, spread = (kept / leftover) ** 2, float(be.detach(model.leftover_dof))
         sizes = (n, model.n_features, model.centered, model.scaled)
-        fit = _limits.Fit(tuple(shares.tolist()), spread, *sizes)
-        q, directions = leftover * leftover * _limits.q_limit(fit, alpha), fit.directions
+        fit = limits.Fit(tuple(shares.tolist()), spread, *sizes)
+        q, directions = leftover * leftover * limits.q_limit(fit, alpha), fit.directions
     # With nothing left out, Q is rounding error, which must not be flagged.
     reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * model._size
     rounding = 4 * be.precision(model.components.dtype).eps * float(be.detach(reach))

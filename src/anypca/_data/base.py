@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anypca._backends import Array, Backend, DType
 from anypca._labels import Names
-from anypca._precision import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
-from anypca._sources.weights import count_of
-from anypca._statistics import Statistics
+from anypca._accuracy import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
+from anypca._data.weights import count_of
+from anypca._centring.statistics import Statistics
 
 ROWS, COLUMNS = 0, 1
 

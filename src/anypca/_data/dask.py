@@ -10,10 +10,10 @@ import dask
 import numpy as np
 
 from anypca._backends import Array, Backend
-from anypca._sources.base import ROWS, Block, Walk, add
-from anypca._sources.chunked import Chunked
-from anypca._sources.inputs import Input, open_input
-from anypca._sources.memory import Resident, SparseSource, resident
+from anypca._data.base import ROWS, Block, Walk, add
+from anypca._data.chunked import Chunked
+from anypca._data.inputs import Input, open_input
+from anypca._data.memory import Resident, SparseSource, resident
 
 _FAN_IN = 4
 #: Chunks joined into whole rows or columns are cut down to about this many cells.

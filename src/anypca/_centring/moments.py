@@ -9,13 +9,13 @@ import numpy as np
 from anypca._backends import Array, Backend, backend_at
 from anypca._labels import Names, column_order
 from anypca._options import check_choice
-from anypca._sources import as_source
-from anypca._sources.base import Request, Source, add, progress_bar
-from anypca._sources.batches import length_of, open_batch, refuse_other_width
-from anypca._sources.faults import refuse_bad_cells
-from anypca._sources.inputs import refuse_non_matrix
-from anypca._sources.memory import DenseSource
-from anypca._statistics import Statistics
+from anypca._data import as_source
+from anypca._data.base import Request, Source, add, progress_bar
+from anypca._data.batches import length_of, open_batch, refuse_other_width
+from anypca._data.faults import refuse_bad_cells
+from anypca._data.inputs import refuse_non_matrix
+from anypca._data.memory import DenseSource
+from anypca._centring.statistics import Statistics
 
 #: The widest square matrix that is ever formed: 2 GB in float64.
 MAX_SQUARE = 16_384

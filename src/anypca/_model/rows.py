@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from anypca._arrays import ModelArrays
+from anypca._model.arrays import ModelArrays
 from anypca._backends import HOST, Array, Backend, backend_of
 from anypca._labels import Names
-from anypca._projection import Projection
+from anypca._model.projection import Projection
 from anypca._solvers.solution import ARRAYS
-from anypca._sources import as_source
-from anypca._sources.base import Block, Walk
-from anypca._sources.batches import refuse_other_width
-from anypca._sources.cells import only_rows
-from anypca._sources.inputs import Input, open_input
-from anypca._sources.weights import checked_weights, in_row_order
+from anypca._data import as_source
+from anypca._data.base import Block, Walk
+from anypca._data.batches import refuse_other_width
+from anypca._data.cells import only_rows
+from anypca._data.inputs import Input, open_input
+from anypca._data.weights import checked_weights, in_row_order
 
 #: Takes the projection, a block, the index of its first row, and whether it is one of many.
 RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
@@ -194,7 +194,7 @@ def labelled(values: Array, given: Input, X: Any, columns: Names | str | None) -
     """Return a table or a series with the rows' index if `X` was a table, else the array."""
     if given.table_library is None:
         return values
-    from anypca._sources.frames import row_frame, row_series
+    from anypca._data.frames import row_frame, row_series
 
     if isinstance(columns, str):
         return row_series(values, columns, X)

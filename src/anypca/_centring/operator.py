@@ -10,11 +10,11 @@ import numpy as np
 
 from anypca._backends import Array, Backend, DType
 from anypca._options import Options
-from anypca._precision import FARTHEST_GRAINS
-from anypca._sources.base import COLUMNS, ROWS, Block, Request, Source, Walk
-from anypca._sources.cells import Sparse, add_cross, cast, filled, mapped, shifted, weighted
-from anypca._sources.faults import refuse_empty_columns
-from anypca._statistics import Statistics
+from anypca._accuracy import FARTHEST_GRAINS
+from anypca._data.base import COLUMNS, ROWS, Block, Request, Source, Walk
+from anypca._data.cells import Sparse, add_cross, cast, filled, mapped, shifted, weighted
+from anypca._data.faults import refuse_empty_columns
+from anypca._centring.statistics import Statistics
 
 #: While the squared mean is under this multiple of the variance, a product with thin vectors
 #: can subtract it afterwards, which spares a shifted copy of each block.

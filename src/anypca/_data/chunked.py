@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HOST, MB, Array, Backend
-from anypca._sources.base import ROWS, Request, Source, Visit, Walk, add
-from anypca._sources.memory import Resident, resident
-from anypca._statistics import Statistics
+from anypca._data.base import ROWS, Request, Source, Visit, Walk, add
+from anypca._data.memory import Resident, resident
+from anypca._centring.statistics import Statistics
 
 
 class Chunked(Source):

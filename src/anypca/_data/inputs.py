@@ -9,8 +9,8 @@ import scipy.sparse
 
 from anypca._backends import HOST, Array, Backend, DType, backend_of, is_a
 from anypca._labels import Names, are_same
-from anypca._sources.cells import Sparse
-from anypca._sources.gaps import Stored, markers_of, with_nan
+from anypca._data.cells import Sparse
+from anypca._data.gaps import Stored, markers_of, with_nan
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Inpu
     if isinstance(X, Input):
         return X
     if hasattr(X, "columns") and not isinstance(X, np.ndarray):
-        from anypca._sources.frames import read_frame
+        from anypca._data.frames import read_frame
 
         values, found, library, index, grains = read_frame(X, names)
         return Input(values, "array", HOST, HOST, values.dtype, found, library, index, grains)

@@ -4,8 +4,8 @@ from typing import Any
 
 from anypca._backends import Array, Backend
 from anypca._labels import Names, listing
-from anypca._sources.base import Block, Source, Walk
-from anypca._sources.cells import cast, filled, mapped
+from anypca._data.base import Block, Source, Walk
+from anypca._data.cells import cast, filled, mapped
 
 
 class BadCell(ValueError):

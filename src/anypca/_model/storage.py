@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._arrays import FACTS, ModelArrays
+from anypca._model.arrays import FACTS, ModelArrays
 from anypca._backends import Array, backend_of
 from anypca._labels import Labels, Level, decoded, encoded
 from anypca._options import Options, is_whole

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anypca._arrays import ModelArrays
+from anypca._model.arrays import ModelArrays
 from anypca._backends import Array, backend_of
-from anypca._rows import component_names
+from anypca._model.rows import component_names
 
 _HEADER = ("component", "variance", "percent", "cumulative")
 
@@ -47,7 +47,7 @@ class Summary:
 
     def to_frame(self, library: str = "pandas") -> Any:
         """Return the table as a data frame of "pandas", "polars" or "pyarrow"."""
-        from anypca._sources.frames import labelled_frame
+        from anypca._data.frames import labelled_frame
 
         columns = {name: getattr(self, name) for name in _HEADER[1:]}
         return labelled_frame(columns, _HEADER[0], self.component, library)

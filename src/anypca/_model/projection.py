@@ -4,12 +4,12 @@ import math
 from functools import cached_property
 from typing import Any
 
-from anypca._arrays import ModelArrays
+from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, DType
 from anypca._solvers import em
-from anypca._sources.cells import Sparse, cast, filled, mapped, shifted
-from anypca._sources.faults import refuse_bad_cells
+from anypca._data.cells import Sparse, cast, filled, mapped, shifted
+from anypca._data.faults import refuse_bad_cells
 
 
 class Projection:

@@ -1,0 +1,1 @@
+"""NumPy on the CPU: threads, tiles and LAPACK."""

@@ -1,0 +1,1 @@
+"""Count, mean, scale and scatter, their merge, and the centred data as an operator."""
