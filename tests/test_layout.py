@@ -16,20 +16,9 @@ from anypca._backends.cpu.tiles import tiled_product
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    *("_precision", "_labels", "_options", "_backends", "_at_zero", "_statistics", "_sources"),
-    *("_moments", "_solvers"),
-    *(
-        "_rank",
-        "_arrays",
-        "_projection",
-        "_rows",
-        "_limits",
-        "_density",
-        "_analysis",
-        "_summary",
-        "_storage",
-    ),
-    *("_model", "_fit", "_resume", "_running", "_estimator", "nn", "plot", "__init__"),
+    *("_accuracy", "_labels", "_options", "_pickles", "_backends", "_at_zero", "_data"),
+    *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume", "_running"),
+    *("_estimator", "nn", "plot", "__init__"),
 ]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 
@@ -53,9 +42,9 @@ def test_a_module_imports_only_from_layers_above(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in FILES if layer(name) not in ("_backends", "_sources")]
+    "name", [name for name in FILES if layer(name) not in ("_backends", "_data")]
 )
-def test_only_backends_and_sources_ask_which_library(name):
+def test_only_backends_and_data_ask_which_library(name):
     frameworks = {"torch", "cupy", "cupyx", "jax", "dask", "pandas", "polars", "array_api_compat"}
     used = {each.split(".")[0] for each in imports(FILES[name])}
     assert not used & (frameworks - {"torch"} if name == "nn.py" else frameworks)
@@ -118,14 +107,15 @@ def test_primitives_match_their_standard_versions(xp, width):
                 be.inverse_cholesky(convert(matrix)),
                 be.inverse_stack(convert(stack)),
                 be.svd(convert(matrix))[0],
-                be.column_squares(convert(X)) / 1280,
-                be.row_squares(convert(X)) / width,
+                be.dots(convert(X), convert(X), -2) / 1280,
+                be.dots(convert(X), convert(X), -1) / width,
                 be.cross(convert(X)) / 1280,
-                be.take_along_rows(convert(X), be.xp.argmax(convert(X), axis=1, keepdims=True)),
-                be.column_sums(convert(X[:, 0]), convert(X)),
+                be.weighted_sums(convert(X[:, :1]), convert(X)),
+                be.xp.abs(be.qr(convert(X), triangle=True)),
+                be.xp.abs(be.qr(convert(X))),
             ]
 
-    standard = Backend("standard", HOST.xp, "cpu", has_float64=True)
+    standard = Backend("standard", np, "cpu", has_float64=True)
     for ours, expected in zip(
         results(backend_of(xp(X)), xp), results(standard, np.array), strict=True
     ):

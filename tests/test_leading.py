@@ -111,7 +111,7 @@ def test_a_fraction_is_refused_once_it_must_pass_the_limit(X):
 
 @pytest.mark.parametrize("solver", ["covariance", "gram", "krylov", "svd"])
 def test_every_solver_holds_a_fraction_to_the_limit(monkeypatch, solver):
-    monkeypatch.setattr("anypca._solvers.most_components", lambda *sizes: 20)
+    monkeypatch.setattr("anypca._solvers.plan.most_components", lambda *sizes: 20)
     X = planted(300, 200, np.arange(1, 201) ** -0.5)
     shares = np.cumsum(1 / np.arange(1, 201)) / np.sum(1 / np.arange(1, 201))
     assert anypca.fit(X, float(shares[19] - 1e-4), solver=solver).n_components == 20

@@ -11,12 +11,13 @@ array([[3., 4.]])
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anypca._model.analysis import Outliers
+from anypca import _pickles
+from anypca._centring.moments import Moments
 from anypca._fit import fit, fit_batches
 from anypca._model import PCAModel, load
-from anypca._centring.moments import Moments
-from anypca._solvers.solution import Report
+from anypca._model.analysis import Outliers
 from anypca._model.summary import Summary
+from anypca._solvers.solution import Report
 
 if TYPE_CHECKING:
     from anypca import nn as nn
@@ -35,6 +36,8 @@ __all__ = [
     "load",
 ]
 __version__ = "0.1.0"
+
+_pickles.register(Moments)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,13 +13,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
 from anypca._backends import Array, backend_of
-from anypca._fit import fit_with
-from anypca._model import PCAModel
 from anypca._centring.moments import Moments, moments_of
-from anypca._options import SOLVERS, NComponents, Options, Sketch, Whiten, check_choice, check_whole
-from anypca._model.projection import Projection
-from anypca._resume import FittedRows, refuse_to_add
-from anypca._model.rows import Misplaced, over_rows
 from anypca._data.inputs import (
     is_plain_matrix,
     open_input,
@@ -27,6 +21,21 @@ from anypca._data.inputs import (
     refuse_non_matrix,
     unnamed,
 )
+from anypca._fit import fit_with
+from anypca._model import PCAModel
+from anypca._model.projection import Projection
+from anypca._model.rows import Misplaced, over_rows
+from anypca._options import (
+    SOLVERS,
+    NComponents,
+    Options,
+    Sketch,
+    Whiten,
+    check_choice,
+    check_whole,
+    refuse_newer,
+)
+from anypca._resume import FittedRows, refuse_to_add
 
 #: "full" asks for the exact answer, which "auto" gives sooner.
 _THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
@@ -38,6 +47,7 @@ _EDITABLE = {
 }
 #: Up to this width, a pickle of a plain `fit` has the d x d sums that `partial_fit` adds to.
 _MAX_PICKLED_SUMS = 256
+_STATE_VERSION = 1
 
 
 @dataclass(slots=True)
@@ -63,7 +73,9 @@ class _FromModel:
             return self
         model = estimator.model_
         be, value = backend_of(model.components), getattr(model, self.source)
-        if not be.has_graph(model.components):  # A copy made under `no_grad` would lose the graph.
+        if not be.tracks_gradient(
+            model.components, ever=True
+        ):  # A copy made under `no_grad` would lose the graph.
             # An array that can be edited is shared, or a copy would outlive such an edit.
             estimator.__dict__[self.name] = value = value * 1 if be.is_frozen else value
         return value
@@ -110,6 +122,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     >>> PCA(n_components=2).fit(load_iris().data).explained_variance_ratio_.round(3)
     array([0.925, 0.053])
     """
+
+    __module__ = "anypca"
 
     components_ = _FromModel("components")
     explained_variance_ = _FromModel("explained_variance")
@@ -249,7 +263,22 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                     moments = self._moments()
             state["_fitted"] = replace(self._fitted, moments=moments)
             del state["_rows"]
+        if "_fitted" in state:
+            fitted = state["_fitted"]
+            state["_fitted"] = (
+                _STATE_VERSION,
+                fitted.options.plain(),
+                fitted.model,
+                fitted.moments,
+            )
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state.get("_fitted"), tuple):  # Release 0.1 pickled the object itself.
+            version, options, *results = state["_fitted"]
+            refuse_newer(version, _STATE_VERSION, "PCA")
+            state = state | {"_fitted": _Fitted(Options.from_plain(options), *results)}
+        super().__setstate__(state)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -300,7 +329,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
         checked = sample_weight is None
-        return over_rows(self.model_, Projection.transform, positional(X), checked=checked)[0]
+        return over_rows(
+            self.model_,
+            Projection.transform,
+            positional(X),
+            checked=checked,
+            invariant=self.whiten == "zca",
+        )[0]
 
     def inverse_transform(self, X: Any) -> Array:
         """Rebuild rows from their scores."""
@@ -315,7 +350,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         scores = self.score_samples(X)
         be = backend_of(scores)
         with be.guard():
-            return be.total(be.cast(scores, be.wide)) / int(scores.shape[0])
+            return be.total(be.cast(be.detach(scores), be.wide)) / int(scores.shape[0])
 
     def get_covariance(self) -> Array:
         """Return the model's covariance matrix."""

@@ -1,23 +1,21 @@
-"""The pipeline: check, source, solve, sign, model, rank."""
+"""The pipeline: open, centre, solve, certify, attach derivatives, finish."""
 
 import itertools
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
-from anypca import _rank, _solvers
-from anypca._backends import Backend, DType, backend_at
-from anypca._labels import Names
-from anypca._model import PCAModel, assemble
+from anypca import _solvers
+from anypca._backends import Backend, backend_at
 from anypca._centring.moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
-from anypca._options import NComponents, Options, Whiten
-from anypca._solvers import batched
-from anypca._solvers.solution import ARRAYS, Solution
 from anypca._data import as_source
 from anypca._data.base import Source
 from anypca._data.batches import BatchSource, open_batch, weighted_batches
-from anypca._data.inputs import moved, open_input, refuse_non_matrix
+from anypca._data.inputs import refuse_non_matrix
+from anypca._data.live import Live, opened_apart
+from anypca._derivative import with_derivatives
+from anypca._model import PCAModel, assemble, rank
+from anypca._options import NComponents, Options, Whiten
 
 
 def fit(
@@ -94,67 +92,58 @@ def fit_with(
     progress: bool = False,
     resumable: bool = False,
 ) -> tuple[PCAModel, Moments | None]:
-    """Do the work of `fit`. If `resumable`, return the moments too, where the fit formed them."""
+    """Open the input and fit it. If `resumable`, return the moments too, where the fit has them."""
     if isinstance(X, Moments):
         if weights is not None or device is not None or options.missing == "em":
             raise ValueError(
                 "Moments are already summed: pass sample_weight and device to Moments.of, and "
                 "give missing='em' the rows themselves."
             )
-        summed = MomentsSource(X)
-        return _fit_source(summed, options, summed.home, summed.table_library), X
-    given, target = open_input(X), None if device is None else backend_at(device)
-    be, home = target or given.be, target or given.home
-    if given.kind == "array" and (given.data.ndim > 2 or given.be.tracks_gradient(given.data)):
-        with be.guard(math.prod(given.data.shape)):
-            data = moved(given, be)
-            solution, found_on = batched.solve(be, data, weights, options)
-            dtype = found_on.xp.float32 if be.is_single(data.dtype) else found_on.wide
-            return _model(solution, options, found_on, dtype, home), None
-    with be.guard() if weights is not None or target else nullcontext():
-        source = as_source(given, weights, target)
-    source.progress, source.resumable = progress, resumable
-    model = _fit_source(source, options, home, given.table_library)
-    if source.summed is None:
+        with X._be.guard(X.n_features**2):
+            return _pipeline(MomentsSource(X), options, X._home, X._table_library)[0], X
+    target = None if device is None else backend_at(device)
+    given, weights, live = opened_apart(X, weights, target)
+    with (given.be if live else target or given.be).guard(math.prod(given.shape)):
+        source = as_source(given, weights, None if live else target, progress)
+        return _pipeline(
+            source, options, target or given.home, given.table_library, live, resumable
+        )
+
+
+def _pipeline(
+    source: Source,
+    options: Options,
+    home: Backend,
+    library: str | None,
+    live: Live | None = None,
+    resumable: bool = False,
+) -> tuple[PCAModel, Moments | None]:
+    be, count, facts = source.be, source.count, source.facts
+    solution = _solvers.solve(source, options, home if live else None, resumable)
+    axes, tie = solution.arrays["components"], be.precision(source.dtype).sign_tie
+    solution.arrays["components"] = rank.with_fixed_signs(be, axes, tie)
+    arrays = {name: be.cast(x, source.dtype) for name, x in solution.arrays.items()}
+    if home is not be:
+        arrays = {name: home.adopt(x, be) for name, x in arrays.items()}
+    if live:
+        with home.guard():
+            arrays = with_derivatives(arrays, solution, source, options, home, live)
+    if source.weights is not None and not count.is_known:
+        size = be.xp.maximum(
+            be.xp.round(count.weight), be.xp.sum(be.cast(source.weights > 0, be.wide))
+        )
+        arrays["size"] = be.cast(size, source.dtype) * be.xp.ones_like(arrays["leftover_dof"])
+    fields: dict[str, Any] = {"centered": bool(options.center), "scaled": bool(options.scale)}
+    fields |= {"whiten": options.whiten, "missing": options.missing, "report": solution.report}
+    fields |= {"n_samples": count.n_samples, "divisor": count.dof if count.is_known else None}
+    model = assemble(arrays | fields | {"feature_names": facts.names, "table_library": library})
+    if isinstance(options.n_components, str):
+        model = model.truncate(rank.by_rule(be, options, solution.arrays, count.n_samples))
+    if solution.statistics is None:
         return model, None
     single = source.dtype == be.xp.float32
-    labels = (source.names, given.table_library)
-    return model, Moments._holding(source.summed, single, home, *labels, source.grain)
-
-
-def _fit_source(source: Source, options: Options, home: Backend, library: str | None) -> PCAModel:
-    with source.be.guard(source.local_cells):
-        solution = _solvers.solve(source, options)
-        return _model(solution, options, source.be, source.dtype, home, source.names, library)
-
-
-def _model(
-    solution: Solution,
-    options: Options,
-    be: Backend,
-    dtype: DType,
-    home: Backend,
-    names: Names | None = None,
-    library: str | None = None,
-) -> PCAModel:
-    fields = solution._asdict() | {name: be.cast(getattr(solution, name), dtype) for name in ARRAYS}
-    fields["components"] = _rank.with_fixed_signs(
-        be, fields["components"], be.precision(dtype).sign_tie
-    )
-    if home is not be:
-        fields |= {name: home.adopt(fields[name], be) for name in ARRAYS}
-    fields |= {"centered": bool(options.center), "scaled": bool(options.scale)}
-    fields |= {"whiten": options.whiten, "missing": options.missing}
-    fields |= {"feature_names": names, "table_library": library}
-    model = assemble(fields)
-    if not isinstance(options.n_components, str):
-        return model
-    deviations = be.cast(be.detach(solution.deviations), be.wide)
-    if options.n_components == "mle":
-        return model.truncate(_rank.minka(be, deviations, model.n_samples))
-    varying = int(be.xp.count_nonzero(solution.column_std)) if options.center else model.n_features
-    return model.truncate(
-        _rank.gavish_donoho(be, deviations, model.n_samples - model.centered, varying)
+    return model, Moments._holding(
+        solution.statistics, single, home, facts.names, library, facts.grain
     )
 
 
@@ -177,6 +166,7 @@ def fit_batches(
 
     The batches are read once. Over 16,384 columns, and for ``missing="em"`` or ``solver="svd"``,
     they are read several times, so they must be a list or a DataLoader, not a generator.
+    Batches and weights are detached: no gradient flows through this fit.
 
     Parameters
     ----------
@@ -212,9 +202,10 @@ def fit_batches(
     width = given.data.shape[1]
     if iterator is not batches and (width > MAX_SQUARE or missing == "em" or solver == "svd"):
         target = None if device is None else backend_at(device)
-        source = BatchSource(target or given.be, batches, given, sample_weight)
-        source.progress = progress
-        return _fit_source(source, options, target or given.home, given.table_library)
+        be, home = target or given.be, target or given.home
+        with be.guard(MAX_SQUARE**2):  # The size is not known before the first pass.
+            source = BatchSource(be, batches, given, sample_weight, progress)
+            return _pipeline(source, options, home, given.table_library)[0]
     options.count(width, width)  # Refuse too many components before reading the rest.
     total = sum_batches(itertools.chain([first], stream), missing, device, progress)
     return fit_with(total, options)[0]

@@ -34,6 +34,15 @@ class Labels(tuple[Hashable, ...]):
         return made
 
 
+def plain_labels(names: Names | None) -> Any:
+    """Return labels as the bare tuples that a pickle holds."""
+    return names and (tuple(names), tuple(map(tuple, getattr(names, "levels", ()))))
+
+
+def from_plain_labels(plain: Any) -> Labels | None:
+    return None if plain is None else Labels.of(plain[0], (Level(*level) for level in plain[1]))
+
+
 def listing(labels: Iterable[Any], most: int = 10) -> str:
     texts = [str(label) for label in labels]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""

@@ -1,7 +1,7 @@
 """What the user asked for, checked once."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -35,6 +35,14 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not isinstance(value, (str, bool, np.bool_)) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
+
+
+def refuse_newer(version: int, known: int, what: str) -> None:
+    if version > known:
+        raise ValueError(
+            f"This {what} was pickled in format version {version}, and this anypca reads up to "
+            f"{known}. Upgrade anypca."
+        )
 
 
 @dataclass(slots=True)
@@ -71,6 +79,14 @@ class Options:
                 "n_components must be a count, a fraction strictly between 0 and 1, 'mle', "
                 f"'threshold', or None for all; got {wanted!r}."
             )
+
+    def plain(self) -> tuple[Any, ...]:
+        """Return the options as the bare values that a pickle holds."""
+        return (*astuple(self)[:-1], tuple(self.sketch))
+
+    @classmethod
+    def from_plain(cls, plain: tuple[Any, ...]) -> "Options":
+        return replace(cls(*plain[:-1]), sketch=Sketch(*plain[-1]))
 
     @property
     def fraction(self) -> float | None:

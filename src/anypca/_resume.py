@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from anypca._backends import HOST, MB, backend_of
-from anypca._model import PCAModel
 from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
 from anypca._data.inputs import Input
 from anypca._data.recall import copied, recaller
 from anypca._data.weights import checked_weights, in_row_order
+from anypca._model import PCAModel
 
 MAX_COPIED = 32 * MB
 _WAY_OUT = "Pass the first rows to partial_fit as well, on a new estimator."

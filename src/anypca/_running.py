@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anypca._backends import Array, backend_of
+from anypca._centring.moments import Moments, moments_of
+from anypca._centring.statistics import Statistics
+from anypca._data.faults import BadCell
+from anypca._data.weights import Count
 from anypca._fit import fit_with
 from anypca._model import PCAModel
-from anypca._centring.moments import Moments, moments_of
 from anypca._options import Options
-from anypca._data.faults import BadCell
-from anypca._centring.statistics import Count, Statistics
 
 
 def from_parts(count: Count, origin: Array, offset: Array, scatter: Array) -> Statistics:

@@ -11,16 +11,19 @@ from torch.utils.module_tracker import ModuleTracker
 from anypca import _running
 from anypca._backends import Array, backend_at, backend_of
 from anypca._backends.torch import tensor_device
-from anypca._model import PCAModel, assemble
+from anypca._backends.torch_private import ConvertsBuffersItself
 from anypca._centring.moments import refuse_too_wide
-from anypca._options import Options, Whiten, check_whole
-from anypca._model.projection import Projection
-from anypca._solvers.solution import ARRAYS, Report
+from anypca._centring.statistics import Statistics
 from anypca._data.batches import refuse_other_width
-from anypca._centring.statistics import Count, Statistics
+from anypca._data.weights import Count
+from anypca._model import PCAModel, assemble
+from anypca._model.projection import Projection
+from anypca._options import Options, Whiten, check_whole, refuse_newer
+from anypca._solvers.solution import ARRAYS, Report
 
 __all__ = ["PCA"]
 
+_STATE_VERSION = 1
 _TRACKER = ModuleTracker()
 _REPORT = Report("covariance", "the layer holds running moments", 1)
 
@@ -33,7 +36,7 @@ def _store(buffer: torch.Tensor, value: Array) -> None:
     buffer.copy_(backend_of(buffer).adopt(value, backend_of(value)))
 
 
-class PCA(torch.nn.Module):
+class PCA(ConvertsBuffersItself):
     """Project on the principal components of the batches seen in training, like `BatchNorm`.
 
     In training mode each batch joins the running moments, and the basis is refreshed from them on
@@ -278,22 +281,31 @@ class PCA(torch.nn.Module):
         linear.bias = torch.nn.Parameter(bias.to(self.like.dtype))
         return linear
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        def keeping_precision(buffer: torch.Tensor) -> torch.Tensor:
-            if buffer is self.like:
-                return fn(buffer)
-            place = fn(buffer.new_empty(0, dtype=torch.float32)).device
-            dtype = backend_at(place).wide if buffer.is_floating_point() else buffer.dtype
-            if dtype == buffer.dtype == fn(buffer.new_empty(0, dtype=dtype)).dtype:
-                return fn(buffer)
-            if buffer.is_meta:
-                return torch.empty_like(buffer, dtype=dtype, device=place)
-            # One step at a time, because MPS has no float64 on either side of a copy.
-            moved: torch.Tensor = backend_at(place).adopt(buffer, backend_of(buffer))
-            return moved.to(dtype)
+    def _converted(
+        self, buffer: torch.Tensor, convert: Callable[[Any], torch.Tensor]
+    ) -> torch.Tensor:
+        """Move a buffer as asked, but keep its precision."""
+        if buffer is self.like:
+            return convert(buffer)
+        place = convert(buffer.new_empty(0, dtype=torch.float32)).device
+        dtype = backend_at(place).wide if buffer.is_floating_point() else buffer.dtype
+        if dtype == buffer.dtype == convert(buffer.new_empty(0, dtype=dtype)).dtype:
+            return convert(buffer)
+        if buffer.is_meta:
+            return torch.empty_like(buffer, dtype=dtype, device=place)
+        # One step at a time, because MPS has no float64 on either side of a copy.
+        moved: torch.Tensor = backend_at(place).adopt(buffer, backend_of(buffer))
+        return moved.to(dtype)
 
-        super()._apply(keeping_precision, recurse)  # type: ignore[no-untyped-call]
-        return self
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"options": (_STATE_VERSION, self.options.plain())}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(state["options"], tuple):  # Release 0.1 pickled the object itself.
+            refuse_newer(state["options"][0], _STATE_VERSION, "layer")
+            state = state | {"options": Options.from_plain(state["options"][1])}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         """Describe the layer's settings."""

@@ -12,11 +12,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from anypca._model import analysis
 from anypca._backends import Array, backend_of
-from anypca._model import PCAModel
 from anypca._data.inputs import host_rows
 from anypca._data.weights import in_row_order
+from anypca._model import PCAModel, analysis
 
 __all__ = ["biplot", "correlation_circle", "reconstruction", "scores", "scree"]
 

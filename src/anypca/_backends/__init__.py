@@ -6,10 +6,22 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from anypca._backends.base import MB, Array, Backend, Costs, DType
+from anypca._backends.base import MB, Backend, Costs
 from anypca._backends.cpu.numpy import HOST
+from anypca._backends.place import Array, DType, as_row
 
-__all__ = ["HOST", "MB", "Array", "Backend", "Costs", "DType", "backend_at", "backend_of", "is_a"]
+__all__ = [
+    "HOST",
+    "MB",
+    "Array",
+    "Backend",
+    "Costs",
+    "DType",
+    "as_row",
+    "backend_at",
+    "backend_of",
+    "is_a",
+]
 
 
 def is_a(x: Any, module: str, name: str) -> bool:

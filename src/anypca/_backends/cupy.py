@@ -10,11 +10,31 @@ import cupy
 import cupyx
 import cupyx.scipy.sparse
 
-from anypca._backends.base import Array, Backend
+from anypca._backends.base import Backend
+from anypca._backends.place import Array
+from anypca._backends.sparse import SparseFormat
+
+
+class CuPyFormat(SparseFormat):
+    """The sparse matrices of `cupyx`."""
+
+    dense_product_fill = 0.0  # cuSPARSE's product of large matrices can fail silently.
+
+    def parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+        with cupy.cuda.Device(matrix.data.device.id):
+            return super().parts(matrix)
+
+    def matrix(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        shape = (starts.shape[0] - 1, width)
+        matrix = cupyx.scipy.sparse.csr_matrix((values, columns, starts), shape=shape)
+        matrix.has_canonical_format = True  # Spares each product a check and a synchronisation.
+        return matrix
 
 
 class CuPyBackend(Backend):
     """CuPy arrays on one GPU."""
+
+    sparse = CuPyFormat()
 
     def __init__(self, device: Any) -> None:
         super().__init__("cupy", array_api_compat.cupy, device, has_float64=True)
@@ -39,17 +59,9 @@ class CuPyBackend(Backend):
         with self.guard():
             return x.copy()
 
-    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         # A stack takes a Jacobi driver, whose float32 vectors may not be orthonormal enough.
-        values, vectors = super().eigh(self.cast(matrix, self.wide) if matrix.ndim > 2 else matrix)
-        return self.cast(values, matrix.dtype), self.cast(vectors, matrix.dtype)
-
-    def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
-        with self.guard():
-            return super().csr_parts(matrix)
-
-    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
-        shape = (starts.shape[0] - 1, width)
-        matrix = cupyx.scipy.sparse.csr_matrix((values, columns, starts), shape=shape)
-        matrix.has_canonical_format = True  # Spares each product a check and a synchronisation.
-        return matrix
+        values, rows = super().top_eigh(
+            self.cast(matrix, self.wide) if matrix.ndim > 2 else matrix, count
+        )
+        return self.cast(values, matrix.dtype), self.cast(rows, matrix.dtype)

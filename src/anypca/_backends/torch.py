@@ -1,122 +1,65 @@
 """PyTorch: precision guards, solver choices on accelerators, and autograd hooks."""
 
-import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 
-from anypca._backends.base import Array, Backend, DType, Pullback
+from anypca._backends import torch_autograd, torch_private
+from anypca._backends.base import Backend, Flatten, Increments, Unflatten
+from anypca._backends.place import Array, DType
+from anypca._backends.sparse import SparseFormat
+from anypca._backends.torch_precision import FULL_PRECISION
 
 #: cuSOLVER's batched drivers fail on stacks of about twice this.
 _MAX_STACK = 16_384
 
 
-class _FullPrecision:
-    """Holds float32 products at IEEE. The setting is process-wide, so its users are counted."""
-
-    settings: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)  # type: ignore[attr-defined]
-
-    def __init__(self) -> None:
-        self.lowered: list[tuple[Any, str]] = []
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self.lock, self.holders = threading.Lock(), 0
-        self._restore()
-
-    def _restore(self) -> None:
-        while self.lowered:
-            setting, found = self.lowered.pop()
-            if setting.fp32_precision != "ieee":  # Someone else has set it meanwhile.
-                continue
-            # The value may have been inherited from `torch.backends`, so try that first.
-            setting.fp32_precision = "none"
-            if setting.fp32_precision != found:
-                setting.fp32_precision = found
-
-    @contextmanager
-    def held(self, device: torch.device) -> Iterator[None]:
-        kind = device.type
-        cast = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(
-            kind
-        )
-        with self.lock:
-            self.holders += 1
-            for setting in self.settings:
-                if setting.fp32_precision not in ("none", "ieee"):
-                    self.lowered.append((setting, setting.fp32_precision))
-                    setting.fp32_precision = "ieee"
-        try:
-            with torch.autocast(kind, enabled=False) if cast else nullcontext():
-                yield
-        finally:
-            with self.lock:
-                self.holders -= 1
-                if not self.holders:
-                    self._restore()
+_registering = threading.Lock()
 
 
-_FULL_PRECISION = _FullPrecision()
+class TorchFormat(SparseFormat):
+    """Sparse tensors on one device."""
 
+    def __init__(self, backend: "TorchBackend") -> None:
+        if backend.device.type == "mps":
+            raise TypeError("MPS has no compressed sparse tensors. Fit sparse data on the CPU.")
+        if backend.device.type != "cpu":
+            self.dense_product_fill = 0.0  # cuSPARSE's product of large matrices can fail silently.
+        self.backend = backend
 
-class _NoSecondDerivative(torch.autograd.Function):
-    """Zero, as a function of `x` that refuses to be differentiated."""
+    def parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+        if self.backend.tracks_gradient(matrix):
+            raise ValueError(
+                "Sparse tensors have no gradient here; pass X.detach() or X.to_dense()."
+            )
+        if matrix.dense_dim():
+            raise ValueError("This sparse tensor has dense rows; pass X.to_dense().")
+        with _no_beta_warning():
+            matrix = matrix.detach()
+            if matrix.layout != torch.sparse_csr:
+                matrix = matrix.to_sparse_coo().coalesce().to_sparse_csr()
+        values = matrix.values()
+        half = values.dtype in (torch.float16, torch.bfloat16)
+        return values.float() if half else values, matrix.col_indices(), matrix.crow_indices()
 
-    generate_vmap_rule = True
+    def matrix(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        shape = (starts.shape[0] - 1, width)
+        with _no_beta_warning():
+            starts = starts.to(columns.dtype)
+            return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
 
-    @staticmethod
-    def forward(x: torch.Tensor) -> torch.Tensor:
-        return x.new_zeros(())
+    def transpose(self, matrix: Any) -> Any:
+        return matrix.t().to_sparse_csr()
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> None:
-        raise NotImplementedError(
-            "anypca.fit has first derivatives only. Detach its input to hold the model fixed."
-        )
-
-
-class _WithGradient(torch.autograd.Function):
-    """Copies of `arrays`, as functions of `x`."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Array, pullback: Pullback, arrays: Any, constants: Any) -> tuple[Array, ...]:
-        return tuple(array.clone() for array in arrays)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        x, ctx.pullback, _, constants = inputs
-        ctx.save_for_backward(x, *constants)
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Array) -> tuple[Array, ...]:
-        x, *constants = ctx.saved_tensors
-        with TorchBackend(x.device).guard():
-            gradient = ctx.pullback(constants, gradients)
-        if torch.is_grad_enabled():
-            gradient = gradient + _no_second_derivative(x)
-        return gradient, None, None, None
-
-
-_no_second_derivative: Any = _NoSecondDerivative.apply
-_with_gradient: Any = _WithGradient.apply
+    def dense(self, matrix: Any) -> Array:
+        return matrix.to_dense()
 
 
 class _Bfloat16View:
@@ -146,9 +89,6 @@ class TorchBackend(Backend):
     def is_real(self, dtype: DType) -> bool:
         return not dtype.is_complex
 
-    def cast(self, x: Array, dtype: DType) -> Array:
-        return x.to(dtype)
-
     def from_numpy(self, x: Array) -> Array:
         narrow = self.wide == torch.float32 and x.dtype == np.float64
         # Torch takes neither read-only, reversed nor big-endian memory.
@@ -173,54 +113,46 @@ class TorchBackend(Backend):
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         if torch.compiler.is_compiling():  # Traced work runs in float64, which needs no guard.
             return nullcontext()
-        return _FULL_PRECISION.held(self.device)
+        return FULL_PRECISION.held(self.device)
 
     def is_traced(self, x: Array) -> bool:
         return bool(
             torch.compiler.is_compiling()
             or x.is_meta
-            or isinstance(x, FakeTensor)
-            or torch._C._are_functorch_transforms_active()
+            or torch_private.is_fake(x)
+            or torch_private.in_function_transform()
             or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
         )
 
-    def tracks_gradient(self, x: Array) -> bool:
-        if self.is_traced(x) or (x.requires_grad and torch.is_grad_enabled()):
-            return True
-        return forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+    def tracks_gradient(self, x: Array, ever: bool = False) -> bool:
+        recorded = x.requires_grad and (ever or torch.is_grad_enabled())
+        return bool(recorded) or self._needs_plain_calls(x)
 
-    def has_graph(self, x: Array) -> bool:
-        return bool(x.requires_grad)
+    def _needs_plain_calls(self, x: Array) -> bool:
+        return self.is_traced(x) or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
     def detach(self, x: Array) -> Array:
         return x.detach()
 
-    def with_gradient(
-        self, arrays: Sequence[Array], x: Array, pullback: Pullback, constants: Sequence[Array]
-    ) -> Sequence[Array]:
+    def with_derivatives(
+        self, arrays: dict[str, Array], increments: Increments, x: Array, weights: Array | None
+    ) -> dict[str, Array]:
+        if self._needs_plain_calls(x) or (weights is not None and self._needs_plain_calls(weights)):
+            return super().with_derivatives(arrays, increments, x, weights)
+        # Most passes want first derivatives of a few arrays, at a third of the work.
+        return dict(
+            zip(arrays, torch_autograd.deferred(arrays, increments, x, weights), strict=True)
+        )
+
+    def symmetric_map(self, function: Callable[[Array], Array], x: Array) -> Array:
+        return torch_autograd.symmetric_map(function, x)
+
+    def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         if not torch.compiler.is_compiling():
-            return list(_with_gradient(x, pullback, tuple(arrays), tuple(constants)))
-        # Compiling drops a custom backward inside `vmap`. So add zeros with the same derivative.
-        pushforward = torch.func.vjp(lambda *each: pullback(constants, each), *arrays)[1]
-        return [a + zero for a, zero in zip(arrays, pushforward(x - x.detach()), strict=True)]
+            with _registering:
+                torch_private.register_pytree(cls, flatten, unflatten)
 
-    def register_container(self, cls: type, arrays: Sequence[str], facts: Sequence[str]) -> None:
-        if torch.compiler.is_compiling() or cls in _pytree.SUPPORTED_NODES:
-            return
-        with _FULL_PRECISION.lock:
-            if cls not in _pytree.SUPPORTED_NODES:
-                _pytree.register_pytree_node(
-                    cls,
-                    lambda node: (
-                        [getattr(node, name) for name in arrays],
-                        [getattr(node, name) for name in facts],
-                    ),
-                    lambda leaves, context: cls(
-                        **dict(zip([*arrays, *facts], [*leaves, *context], strict=True))
-                    ),
-                )
-
-    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         # In float32 the solvers can fail on low-rank matrices, and CUDA takes a slow driver.
         wide = (matrix.cpu() if self.device.type == "mps" else matrix).double()  # MPS has none.
         if self.device.type == "cuda" and matrix.ndim > 2:
@@ -229,7 +161,7 @@ class TorchBackend(Backend):
             values, vectors = values.reshape(matrix.shape[:-1]), vectors.reshape(matrix.shape)
         else:
             values, vectors = torch.linalg.eigh(wide)
-        return values.to(matrix.dtype).to(self.device), vectors.to(matrix.dtype).to(self.device)
+        return self._descending(*(x.to(matrix.dtype).to(self.device) for x in (values, vectors)))
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         driver = "gesvd" if self.device.type == "cuda" else None  # The default is less accurate.
@@ -237,9 +169,11 @@ class TorchBackend(Backend):
         _, values, rows = torch.linalg.svd(solved, full_matrices=False, driver=driver)
         return values.to(self.device), rows.to(self.device)
 
-    def qr(self, matrix: Array) -> tuple[Array, Array]:
-        q, r = torch.linalg.qr(matrix.cpu() if self.device.type == "mps" else matrix)
-        return q.to(self.device), r.to(self.device)
+    def qr(self, matrix: Array, triangle: bool = False) -> Array:
+        solved = matrix.cpu() if self.device.type == "mps" else matrix
+        return torch.linalg.qr(solved, "r" if triangle else "reduced")[int(triangle)].to(
+            self.device
+        )
 
     def inverse_cholesky(self, matrix: Array) -> Array | None:
         lower, failed = torch.linalg.cholesky_ex(matrix)
@@ -247,38 +181,9 @@ class TorchBackend(Backend):
         inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
         return torch.where(failed == 0, inverse, torch.nan)
 
-    def csr_parts(self, matrix: Any) -> tuple[Array, Array, Array]:
-        self._refuse_sparse_on_mps()
-        if self.tracks_gradient(matrix):
-            raise ValueError(
-                "Sparse tensors have no gradient here; pass X.detach() or X.to_dense()."
-            )
-        if matrix.dense_dim():
-            raise ValueError("This sparse tensor has dense rows; pass X.to_dense().")
-        with _no_beta_warning():
-            matrix = matrix.detach()
-            if matrix.layout != torch.sparse_csr:
-                matrix = matrix.to_sparse_coo().coalesce().to_sparse_csr()
-        values = matrix.values()
-        half = values.dtype in (torch.float16, torch.bfloat16)
-        return values.float() if half else values, matrix.col_indices(), matrix.crow_indices()
-
-    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
-        self._refuse_sparse_on_mps()
-        shape = (starts.shape[0] - 1, width)
-        with _no_beta_warning():
-            starts = starts.to(columns.dtype)
-            return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
-
-    def _refuse_sparse_on_mps(self) -> None:
-        if self.device.type == "mps":
-            raise TypeError("MPS has no compressed sparse tensors. Fit sparse data on the CPU.")
-
-    def sparse_transpose(self, matrix: Any) -> Any:
-        return matrix.t().to_sparse_csr()
-
-    def densify(self, matrix: Any) -> Array:
-        return matrix.to_dense()
+    @property
+    def sparse(self) -> SparseFormat:  # type: ignore[override]
+        return TorchFormat(self)
 
 
 def tensor_device(x: Array) -> torch.device:

@@ -1,107 +1,125 @@
-"""Statistics of data in memory, usually in one pass.
+"""The one way to find means and sums of squares, usually in one pass and with one read.
 
 Every block is shifted by one origin, guessed from a few rows. The sums tell afterwards whether
-that origin was near enough, whether a cell was NaN and whether squares left the range.
+that origin was near enough, whether a cell was NaN and whether squares left the range. Traced code
+cannot look at them, so it takes the precautions first.
 """
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from anypca._backends import Array, Backend
 from anypca._accuracy import RUN
-from anypca._data.base import Block, Request, Source, Walk, accumulate
-from anypca._data.cells import (
-    Sparse,
-    add_cross,
-    cast,
-    column_sums,
-    filled,
-    mapped,
-    shifted,
-    weighted,
-)
+from anypca._backends import Array, DType, as_row
+from anypca._centring.statistics import Statistics, move
+from anypca._data.base import ROWS, Block, Source, Walk, accumulate
+from anypca._data.cells import cast, filled, mapped, shifted, weighted
 from anypca._data.faults import magnitudes, power_of_two
-from anypca._centring.statistics import Count, Statistics, move
+from anypca._data.memory import Resident
+from anypca._data.sums import add_cross, column_squares, column_sums
 
 #: Each new origin gains about as many digits as the products have, so few are ever needed.
 _MAX_SWEEPS = 8
+#: Squares alone, summed in a wider float than the data's, can spare three digits for the offset.
 _FAR_ORIGIN = 1e3
+#: The share of its spread by which a column's origin is moved: far above an ulp of any run's sum.
+_JITTER = 0.03
 
 
-def measure(source: Source, sample: Array | None, count: Count, request: Request) -> Statistics:
-    """Return the statistics of a source. Sparse data has no `sample`, and starts at origin 0."""
-    be, xp = source.be, source.be.xp
-    limits = be.precision(request.dtype)
-    # Squares of float32 numbers cannot underflow in float64.
-    smallest = limits.smallest_square if request.dtype == source.dtype else 0.0
-    # Squares alone, summed in a wider float than the data's, have digits to spare for the offset.
-    reach = 1.0 if request.scatter or request.dtype == source.dtype else _FAR_ORIGIN
-    origin, unit, surveyed = _guess_origin(source, sample, None, request), None, False
+class Request(NamedTuple):
+    """Which statistics are wanted."""
+
+    dtype: DType
+    scatter: bool
+    gaps: bool
+    #: Whether a column that is tiny beside the others still needs all its digits.
+    each_column: bool
+    #: Whether the rows cannot be read again to correct the sums.
+    final: bool = False
+
+
+def measure(source: Source, request: Request) -> Statistics:
+    """Return the statistics of each piece of a source, merged."""
+
+    def work(piece: Resident) -> Statistics | None:
+        if not piece.count.rows:
+            return None
+        sparse = piece.nonzeros is not None  # Its sums start from 0, and are long.
+        return _of_piece(piece, request._replace(dtype=piece.be.wide) if sparse else request)
+
+    statistics: Statistics = source.fold_pieces(work, ROWS)
+    return statistics
+
+
+def _of_piece(source: Resident, request: Request) -> Statistics:
+    be, xp, limits = source.be, source.be.xp, source.be.precision(request.dtype)
+    roomy = request.dtype != source.dtype  # Squares of float32 numbers all fit in float64.
+    smallest, reach = 0.0 if roomy else limits.smallest_square, 1.0
+    if roomy and not request.scatter:
+        reach = _FAR_ORIGIN
+    unit, surveyed = None, False
+    if source.traced and not roomy:
+        unit = power_of_two(be, magnitudes(source, request.gaps), limits.max_exponent)
+    origin = _guess_origin(source, unit, request)
     for _ in range(_MAX_SWEEPS):
-        found = _sweep(source, origin, unit, count, request)
-        squares = found.squares
-        near = count.weight * found.offset * found.offset <= reach * squares
-        largest = float(xp.max(squares))  # NaN, if there is one.
-        least = float(xp.min(squares)) if request.each_column and smallest else largest
-        if not surveyed and not (smallest <= least and largest <= limits.largest_square):
+        statistics = _sweep(source, origin, unit, request)
+        if source.traced:
+            break
+        offset, squares = statistics.offset, statistics.squares
+        near = source.count.weight * offset * offset <= reach * squares
+        level = squares if request.each_column else xp.max(squares, axis=-1, keepdims=True)
+        in_range = (level >= smallest) & (level <= limits.largest_square)  # False for NaN.
+        if be.all(near if surveyed else near & in_range):
+            break
+        if not (surveyed or be.all(in_range)):
             surveyed, sizes = True, magnitudes(source, request.gaps)
             unsafe = ~(squares <= limits.largest_square) | ((squares < smallest) & (sizes > 0))
             ordinary = (sizes > smallest**0.1) & (sizes < limits.largest_square**0.3)
             if bool(xp.any(unsafe & ~ordinary)):
                 unit = power_of_two(be, sizes, limits.max_exponent)
-                origin = _guess_origin(source, sample, unit, request)
+                origin = _guess_origin(source, unit, request)
                 continue
-        if be.all(near):
-            break
-        origin = xp.where(near, origin, be.cast(found.origin + found.offset, origin.dtype))
-    return found
+            if be.all(near):
+                break
+        origin = xp.where(near, origin, be.cast(statistics.origin + offset, origin.dtype))
+    return statistics
 
 
-def _guess_origin(
-    source: Source, sample: Array | None, unit: Array | None, request: Request
-) -> Array:
-    """Return the mean of the sample, exactly the value itself for a constant column."""
-    be, xp = source.be, source.be.xp
-    if sample is None:
-        return be.full((source.shape[1],), 0.0, request.dtype)
-    sample = be.cast(sample, request.dtype)
+def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Array:
+    """Return the mean of a sample of rows, exactly the value itself for a constant column."""
+    be, xp, dtype, (rows, width) = source.be, source.be.xp, request.dtype, source.shape
+    if source.nonzeros is not None:
+        return be.full((width,), 0.0, dtype)
+    step = 1
+    if not source.traced:
+        # With 2√n rows in the sample, one outlier cannot pull the origin too far.
+        size = min(max(32, 2 * math.isqrt(rows)), max(4, be.block_budget // (16 * width)))
+        step = max(1, rows // size)
+    sample = be.cast(source.data[..., ::step, :], dtype)
     if unit is not None:
-        sample = sample / be.cast(unit, request.dtype)
-    if request.gaps:
-        seen = xp.isfinite(sample)
-        anchor = xp.where(
-            xp.any(seen, axis=0), xp.max(xp.where(seen, sample, -xp.inf), axis=0), 0.0
-        )
-        tally = xp.sum(be.cast(seen, request.dtype), axis=0)
-        steps = xp.where(seen, sample - anchor, 0.0)
-        origin = anchor + xp.sum(steps, axis=0) / xp.where(tally > 0, tally, 1.0)
+        sample = sample / as_row(be.cast(unit, dtype))
+    if request.gaps or source.weights is not None:
+        counted = xp.isfinite(sample)
+        shares = be.cast(counted, be.wide)
+        if source.weights is not None:
+            shares = shares * source.weights[::step, None]
+            counted = shares > 0
+        anchor = xp.max(xp.where(counted, sample, -xp.inf), axis=-2)
+        anchor = xp.where(anchor > -xp.inf, anchor, 0.0)
+        steps, weight = xp.where(counted, sample - as_row(anchor), 0.0), xp.sum(shares, axis=-2)
+        mean = be.cast(xp.sum(shares * steps, axis=-2) / xp.where(weight > 0, weight, 1.0), dtype)
     else:
-        anchor, rows = sample[0, :], sample.shape[0]
-        origin = anchor + be.full((rows,), 1 / rows, request.dtype) @ (sample - anchor)
-    return _unlike(be, origin, sample) if request.scatter and source.shape[0] > RUN else origin
+        anchor, steps = sample[..., 0, :], sample - sample[..., :1, :]
+        mean = be.full((sample.shape[-2],), 1 / sample.shape[-2], dtype) @ steps
+    if request.scatter and rows > RUN:
+        # Equal columns would round alike, and a contrast of many would add their errors up.
+        spread = xp.mean(xp.abs(steps - as_row(mean)), axis=-2)
+        mean = mean + _JITTER * xp.sin(be.cast(be.arange(width), dtype)) * spread
+    return anchor + mean
 
 
-def _unlike(be: Backend, origin: Array, sample: Array) -> Array:
-    """Move each origin by a different few percent of its column's spread.
-
-    Otherwise equal columns would round alike, and a contrast of many would add their errors up.
-    """
-    xp, turns = be.xp, be.cast(be.arange(origin.shape[0]), origin.dtype)
-    steps = xp.abs(sample - origin)
-    spread = xp.mean(xp.where(xp.isfinite(steps), steps, 0.0), axis=0)
-    return origin + 0.03 * xp.sin(turns) * spread
-
-
-def _column_squares(be: Backend, data: Any) -> Array:
-    if isinstance(data, Sparse):
-        return be.full((data.shape[0],), 1.0, data.dtype) @ mapped(be, data, be.xp.square)
-    return be.column_squares(data)[0, :]
-
-
-def _sweep(
-    source: Source, origin: Array, unit: Array | None, count: Count, request: Request
-) -> Statistics:
-    be, xp, dtype = source.be, source.be.xp, request.dtype
+def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request) -> Statistics:
+    be, xp, dtype, count = source.be, source.be.xp, request.dtype, source.count
     width, linked = source.shape[1], request.gaps and request.scatter
     exact = source.dtype != xp.float32  # Sums of float32 cells have digits to spare as they are.
 
@@ -120,14 +138,14 @@ def _sweep(
             if request.scatter:
                 add_cross(cross, weighted(be, data, block.weights), request.final)
             else:
-                terms += (_column_squares(be, weighted(be, data, block.weights)),)
+                terms += (column_squares(be, weighted(be, data, block.weights)),)
             totals = accumulate(be, totals, (column_sums(be, weights, data, exact), *terms))
         return totals, cross.total()
 
     walk = Walk(dtype, width * (width if request.scatter else 2), dense=linked)
     (sums, *others), scatter = source.fold(visit, walk)
     present, links = None, None
-    if request.gaps and bool(xp.any(others[0] > 0)):
+    if request.gaps and (source.traced or bool(xp.any(others[0] > 0))):
         present = count.weight - others[0]
         present = xp.where(present > 16 * be.precision(dtype).eps * count.weight, present, 0.0)
         offset = sums / xp.where(present > 0, present, 1.0)
@@ -142,6 +160,5 @@ def _sweep(
             scatter, moved, pairs = move(scatter, others[1], others[2], -offset)
             links = (moved, pairs)
         squares = be.diagonal(scatter)
-    return Statistics(
-        count, be.cast(origin, be.wide), offset, squares, scatter, unit, present, links
-    )
+    origin = be.cast(origin, be.wide)
+    return Statistics(count, origin, offset, squares, scatter, unit, present, links)

@@ -6,20 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import Array, Backend, backend_at
-from anypca._labels import Names, column_order
-from anypca._options import check_choice
+from anypca import _pickles
+from anypca._backends import Array, Backend, backend_at, backend_of
+from anypca._centring.measure import Request, measure
+from anypca._centring.statistics import Statistics
 from anypca._data import as_source
-from anypca._data.base import Request, Source, add, progress_bar
+from anypca._data.base import Facts, Passes, Source, add, progress_bar
 from anypca._data.batches import length_of, open_batch, refuse_other_width
 from anypca._data.faults import refuse_bad_cells
 from anypca._data.inputs import refuse_non_matrix
 from anypca._data.memory import DenseSource
-from anypca._centring.statistics import Statistics
+from anypca._data.weights import Count
+from anypca._labels import Names, column_order, from_plain_labels, plain_labels
+from anypca._options import check_choice, refuse_newer
 
 #: The widest square matrix that is ever formed: 2 GB in float64.
 MAX_SQUARE = 16_384
 _MAX_WAITING = 256
+_STATE_VERSION = 1
+_SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links")
 
 
 def _small_batch(width: int) -> int:
@@ -42,7 +47,8 @@ class Moments:
     """Count, mean and scatter matrix of a set of rows.
 
     Make them with `Moments.of`, merge them with ``+`` or `sum`, and pass them to `anypca.fit`.
-    They are immutable and picklable, and their size does not grow with the rows.
+    They are immutable and picklable, and their size does not grow with the rows. Their input is
+    detached: no gradient flows through moments.
 
     Attributes
     ----------
@@ -57,6 +63,8 @@ class Moments:
     >>> anypca.fit(moments, 1).explained_variance.round(6)
     array([4.])
     """
+
+    __module__ = "anypca"
 
     n_features: int
     feature_names: Names | None
@@ -85,7 +93,7 @@ class Moments:
         Parameters
         ----------
         X : array, sparse matrix or table of shape (n, d)
-            Any number of rows, even none. No gradient flows through moments.
+            Any number of rows, even none.
         sample_weight : array of shape (n,), optional
         missing : {"raise", "mean"}
             With "mean", a missing cell takes its column's mean over all moments finally merged.
@@ -115,7 +123,30 @@ class Moments:
         return cls(width, names, library, be, home or be, single, gaps, found, (), grain)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_summed": self._statistics(), "_waiting": ()}  # Sums, never rows.
+        """Return plain values: sums and never rows, and for each backend an empty array of it."""
+        sums, places = self._statistics(), (self._be, self._home)
+        return {
+            "version": _STATE_VERSION,
+            "n_features": self.n_features,
+            "feature_names": plain_labels(self.feature_names),
+            "table_library": self._table_library,
+            "places": [be.full((0,), 0.0, be.xp.float32) for be in places],
+            "single": self._single,
+            "gaps": self._gaps,
+            "grain": self._grain,
+            "sums": sums and (tuple(sums.count), *(getattr(sums, name) for name in _SUMS)),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _pickles.moments_state(state)
+        refuse_newer(state["version"], _STATE_VERSION, "Moments")
+        sums = state["sums"] and Statistics(Count(*state["sums"][0]), *state["sums"][1:])
+        labels = (from_plain_labels(state["feature_names"]), state["table_library"])
+        be, home = map(backend_of, state["places"])
+        flags = (state["single"], state["gaps"])
+        vars(self).update(
+            vars(Moments(state["n_features"], *labels, be, home, *flags, sums, (), state["grain"]))
+        )
 
     @property
     def n_samples(self) -> int:
@@ -173,7 +204,9 @@ class Moments:
             return self._summed
         be = self._be
         with be.guard(self.n_features * _small_batch(self.n_features)):
-            waiting = _measure(DenseSource(be, be.xp.concat(self._waiting)), self._gaps)
+            waiting = _measure(
+                DenseSource(be, be.xp.concat(self._waiting), Facts(Passes())), self._gaps
+            )
         merged: Statistics = add(self._summed, waiting)
         return merged
 
@@ -181,7 +214,7 @@ class Moments:
 def _measure(source: Source, gaps: bool) -> Statistics | None:
     # Nothing can be read again and the options are not yet known, so this is the careful way.
     request = Request(source.be.wide, scatter=True, gaps=gaps, each_column=True, final=True)
-    return source.statistics(request)
+    return measure(source, request)
 
 
 def moments_of(
@@ -212,14 +245,13 @@ def moments_of(
     waiting: tuple[Array, ...] = ()
     waits = patient and 0 < rows < _small_batch(width) and weights is None
     with be.guard(0 if waits else rows * width):
-        source = as_source(given, weights, target)
-        source.progress = progress
+        source = as_source(given, weights, target, progress)
         if waits and isinstance(source, DenseSource):
             copy = be.xp.astype(source.data[...], source.dtype, copy=True)
             if not be.all(be.xp.isfinite(copy)):
                 refuse_bad_cells(be, copy, gaps, names=given.names)
             waiting = (copy,)
-        elif source.count.weight:
+        elif source.count.rows:
             summed = _measure(source, gaps)
     single, home = source.dtype == be.xp.float32, target or given.home
     labels = (given.names, given.table_library)
@@ -252,22 +284,19 @@ class MomentsSource(Source):
 
     has_rows = has_columns = False
     prefers_wide = True
-    passes = 1
 
     def __init__(self, moments: Moments) -> None:
-        be, self.found = moments._be, moments._statistics()
-        shape = (self.found.count.rows if self.found else 0, moments.n_features)
-        super().__init__(be, shape, be.xp.float32 if moments._single else be.wide)
-        self.names, self.local_cells = moments.feature_names, moments.n_features**2
-        self.grain = moments._grains()
-        if self.found:
-            self.count = self.found.count
-        self.home, self.table_library = moments._home, moments._table_library
+        be, self.statistics = moments._be, moments._statistics()
+        count = self.statistics.count if self.statistics else Count(0, 0.0)
+        facts = Facts(Passes(count=1), moments.feature_names, moments._grains())
+        dtype = be.xp.float32 if moments._single else be.wide
+        super().__init__(be, (count.rows, moments.n_features), dtype, facts, count=count)
+        self.cells = moments.n_features**2
 
-    def statistics(self, request: Request) -> Statistics:
-        assert self.found is not None
-        if self.found.present is not None and not request.gaps:
+    def summed(self, gaps: bool) -> Statistics:
+        assert self.statistics is not None
+        if self.statistics.present is not None and not gaps:
             raise ValueError(
                 "These moments have missing cells (NaN); fit them with missing='mean'."
             )
-        return replace(self.found, scatter=self.be.xp.asarray(self.found.scatter, copy=True))
+        return self.statistics

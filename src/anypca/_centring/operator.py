@@ -1,195 +1,118 @@
-"""The centred matrix, as the solvers see it: products with it, and never a copy of it."""
+"""The centred data, as the solvers see it: products with it, and never a copy of it."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from anypca._backends import Array, Backend, DType
-from anypca._options import Options
 from anypca._accuracy import FARTHEST_GRAINS
-from anypca._data.base import COLUMNS, ROWS, Block, Request, Source, Walk
-from anypca._data.cells import Sparse, add_cross, cast, filled, mapped, shifted, weighted
-from anypca._data.faults import refuse_empty_columns
+from anypca._at_zero import safe_inverse
+from anypca._backends import Array, DType, as_row
+from anypca._centring.blocks import BlockCentring
 from anypca._centring.statistics import Statistics
-
-#: While the squared mean is under this multiple of the variance, a product with thin vectors
-#: can subtract it afterwards, which spares a shifted copy of each block.
-_MILD_OFFSET = 1000.0
-#: Up to this width, a fit of few rows forms the scatter matrix whatever the solver.
-_NARROW = 256
-
-
-class Centring:
-    """Turns raw blocks into blocks of Z. It holds vectors only, so it can travel to a worker.
-
-    ``Z = sqrt(weights) * (X / unit - mean) * factor``, with missing cells at their column's mean.
-    """
-
-    def __init__(self, be: Backend, found: Statistics, factor: Array, dtype: DType, center: bool):
-        xp = be.xp
-        self.be, self.dtype, self.unit = be, dtype, found.unit
-        self.factor = be.cast(factor, dtype)
-        mean = found.origin + found.offset
-        zero = xp.zeros_like(mean)
-        mild = float(xp.sum((mean * factor) ** 2)) * found.count.weight <= _MILD_OFFSET
-        self.implicit = found.unit is None and (mild or not center)
-        heavy = found.count.weight * mean * mean > found.squares
-        # For each way to treat a block: what is subtracted first, what is left, and the fill value.
-        self.shifts = {}
-        for way, origin in (
-            ("none", zero),
-            ("dense", mean),
-            ("sparse", xp.where(heavy, mean, zero)),
-        ):
-            origin = be.cast(origin if center else zero, dtype)
-            left = be.cast((found.origin - origin) + found.offset, dtype)
-            fill = None if found.present is None else left
-            self.shifts[way] = (origin, left if center else xp.zeros_like(left), fill)
-
-    def parts(self, block: Block, thin: bool = False) -> tuple[Any, Array]:
-        """Return data and offset such that ``data - offset`` is the centred block."""
-        be, columns, sparse = self.be, block.columns, isinstance(block.data, Sparse)
-        way = "none" if thin and self.implicit else "sparse" if sparse else "dense"
-        origin, offset, fill = self.shifts[way]
-        if way == "none":
-            data = cast(be, block.data, self.dtype)
-        else:
-            unit = None if self.unit is None else self.unit[columns]
-            data = shifted(be, block.data, origin[columns], unit)
-        return data if fill is None else filled(be, data, fill[columns]), offset[columns]
-
-    def explicit(self, block: Block) -> Array:
-        """Return a dense block of Z."""
-        data, offset = self.parts(block)
-        if not self.implicit:  # A mild mean leaves an offset far below the rounding of products.
-            data -= offset
-        data *= self.factor[block.columns]
-        return weighted(self.be, data, block.weights)
-
-    def scores(self, block: Block, parts: tuple[Any, Array], axes: Array) -> Array:
-        """Return ``Z @ axes.T`` for a block of rows; `axes` already carry `factor`."""
-        data, offset = parts
-        return weighted(self.be, self.be.product(data, axes.T) - axes @ offset, block.weights)
-
-    def combined(self, block: Block, parts: tuple[Any, Array], mix: Array) -> Array:
-        """Return ``mix @ Z`` for a block, but for `factor`."""
-        data, offset = parts
-        mix = weighted(self.be, mix.T, block.weights).T
-        return self.be.add_outer(self.be.product(mix, data), -self.be.xp.sum(mix, axis=1), offset)
+from anypca._data.base import COLUMNS, ROWS, Block, Source, Walk
+from anypca._data.cells import mapped, shifted, weighted
+from anypca._data.faults import refuse_empty_columns
+from anypca._data.sums import add_cross, column_sums
+from anypca._options import Options
 
 
 class Centred:
-    """The centred, scaled and weighted data Z, normalised so that its squares sum to 1."""
+    """The centred, scaled and weighted data Z of shape (..., n, d), whose squares sum to 1.
 
-    #: Whether float32 has already proved too coarse for the wanted components.
-    is_steep = False
+    A number for each matrix has shape (..., 1). Unless the statistics are `shared`, their scatter
+    matrix is scaled in place.
+    """
 
-    def __init__(self, source: Source, options: Options, dtype: DType, scatter: bool) -> None:
-        be, xp = source.be, source.be.xp
-        self.source, self.be, self.dtype, self.center = source, be, dtype, options.center
-        gaps = options.missing != "raise"
-        # With gaps, a second pass is cheaper than the three products that one pass would need.
-        rows, width = source.shape
-        small = source.nonzeros is None and width <= _NARROW
-        trivial = small and rows * width * width < 3 * be.costs.call
-        scatter = trivial or (scatter and not gaps)
-        found = source.statistics(Request(dtype, scatter, gaps, options.scale))
-        if found.scatter is not None and source.resumable:
-            source.summed, found = found, replace(found, scatter=found.scatter * 1)
-        if found.present is not None:
-            refuse_empty_columns(be, found.present <= 0, source.names)
-        self.found, self.count = found, found.count
-        self.mean = found.origin + found.offset
-        self.std = xp.sqrt(xp.abs(found.squares) / found.count.dof)
-        if options.missing == "em" and found.present is not None:
-            self.std = self.std * xp.sqrt(found.count.weight / found.present)  # Of observed cells.
+    def __init__(
+        self,
+        source: Source,
+        statistics: Statistics,
+        options: Options,
+        dtype: DType,
+        shared: bool,
+        iterating: bool,
+    ) -> None:
+        be, xp, count, present = source.be, source.be.xp, statistics.count, statistics.present
+        self.source, self.statistics, self.be, self.dtype = source, statistics, be, dtype
+        self.center, self.count = bool(options.center), count
+        self.may_read = iterating or be.is_plain
+        mean, std = statistics.mean, xp.sqrt(xp.abs(statistics.squares) / count.dof)
+        if present is not None and source.traced:
+            std = xp.where(present > 0, std, math.nan)
+        elif present is not None:
+            refuse_empty_columns(be, present <= 0, source.facts.names)
+            if options.missing == "em":
+                std = std * xp.sqrt(count.weight / present)  # That of the observed cells.
         if options.scale:
-            self.std = xp.where(self._only_rounding(), 0.0, self.std)
-        self._normalise(options.scale)
-        if found.unit is not None:
-            self.mean, self.std = self.mean * found.unit, self.std * found.unit
+            std = xp.where(_only_rounding(source, statistics, std), 0.0, std)
 
-    def _only_rounding(self) -> Array:
-        """Tell which columns vary by a few units in their last place. Scaling must not see that."""
-        be, xp, source, found = self.be, self.be.xp, self.source, self.found
-        grain = be.from_numpy(np.asarray(source.grain))
-        reach = grain * xp.abs(self.mean)
-        suspect = (self.std > 0) & (self.std <= reach)
-        if not source.has_rows or not bool(xp.any(suspect)):
-            return suspect
+        sizes = std if self.center else xp.hypot(std, mean * (count.weight / count.dof) ** 0.5)
+        #: Z is the data times `factor`, and its singular values times `gain` are deviations.
+        self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options)
+        #: No more singular values than this can be above 0.
+        varying = xp.sum(be.cast(sizes > 0, be.wide), axis=-1, keepdims=True)
+        self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
+        unit = statistics.unit
+        self.mean, self.std = (mean, std) if unit is None else (mean * unit, std * unit)
+        self.scatter = None if statistics.scatter is None else self._scaled_scatter(shared)
+        self._blocks = self.blocks() if self.scatter is None else None
 
-        # Among many rows, one real step has a small deviation too.
-        def far_cells(block: Block) -> tuple[Array]:
-            steps = xp.abs(shifted(be, block.data, self.mean, found.unit))
-            far = be.cast(steps > FARTHEST_GRAINS * reach, be.wide)
-            return (block.row_weights(be, be.wide) @ far,)
+    def _scaled_scatter(self, shared: bool) -> Array:
+        factor, scatter = self.factor, self.statistics.matrix
+        first = (factor * factor if factor.shape[-1] == 1 else factor)[..., None]
+        if shared:
+            scatter = scatter * first
+        else:
+            scatter *= first
+        if factor.shape[-1] > 1:
+            scatter *= as_row(factor)
+        if self.center:
+            return scatter
+        mean = self.statistics.mean * factor * self.count.weight**0.5
+        return self.be.add_outer(scatter, mean, mean)
 
-        return suspect & (source.sum(far_cells, Walk(be.wide, dense=True))[0] == 0)
+    def blocks(self) -> BlockCentring:
+        made: BlockCentring | None = getattr(self, "_blocks", None)
+        sizes = (self.statistics, self.factor, self.dtype, self.center, self.may_read)
+        return BlockCentring(self.be, *sizes) if made is None else made
+
+    def finite(self, matrix: Array) -> Array:
+        """Put 0 for a matrix with a bad cell, which traced code cannot refuse. `gain` has its NaN."""
+        if not self.source.traced:
+            return matrix
+        return self.be.xp.where(self.be.xp.isfinite(self.gain)[..., None], matrix, 0.0)
 
     def entry_error(self, axis: int) -> float:
         """Return the relative error of an entry of `cross`, at the worst."""
-        source, terms = self.source, self.source.shape[axis]
+        source = self.source
         by_sparse_rows = axis == COLUMNS and source.nonzeros is not None
         run = source.nonzeros if by_sparse_rows else source.run
-        return self.be.precision(self.dtype).sum_error(min(terms, run or 0))
+        return self.be.precision(self.dtype).sum_error(min(source.shape[axis], run or 0))
 
-    def _normalise(self, scale: bool) -> None:
-        """Set `factor`, and `gain`, which turns singular values of Z into standard deviations."""
-        xp, found = self.be.xp, self.found
-        sizes, gain = self.std, 1.0
-        if not self.center:
-            sizes = xp.hypot(sizes, self.mean * math.sqrt(found.count.weight / found.count.dof))
-        self.factor: Any = 1.0 if found.unit is None else found.unit
-        if scale:
-            varies = self.std > 0
-            self.factor = xp.where(varies, 1 / xp.where(varies, self.std, 1.0), self.factor)
-        if scale or found.unit is not None or not self.center:
-            # A column that adds nothing may have a factor out of all range.
-            self.factor = xp.where(sizes > 0, self.factor, xp.zeros_like(sizes))
-            gain = float(xp.max(sizes * self.factor)) or 1.0
-            self.factor = self.factor / gain
-            sizes = sizes * self.factor
-        norm = math.sqrt(float(sizes @ sizes))
-        self.gain = gain * norm
-        self.factor = self.factor / (norm * math.sqrt(found.count.dof)) if norm else 0.0
-        self.uniform = isinstance(self.factor, float)
-        #: No more singular values than this can be above 0.
-        self.max_rank = min(found.count.rows - bool(self.center), int(xp.count_nonzero(sizes)))
-
-    @functools.cached_property
-    def centring(self) -> Centring:
-        factor = self.factor * self.be.xp.ones_like(self.mean)
-        return Centring(self.be, self.found, factor, self.dtype, self.center)
-
-    def cross(self, axis: int, basis: Array | None = None) -> Array:
-        """Return ``Z.T @ Z`` (by rows) or ``Z @ Z.T`` (by columns), within `basis` if given."""
-        if basis is not None:
-            return self._cross_within(basis, axis)
-        if axis == ROWS and self.found.scatter is not None:
-            return self._measured_scatter
+    def cross(self, axis: int) -> Array:
+        """Return ``Z.T @ Z`` (by rows) or ``Z @ Z.T`` (by columns)."""
+        if axis == ROWS and self.scatter is not None:
+            return self.finite(self.scatter)
         if self.source.nonzeros is not None:
-            return self._sparse_scatter() if axis == ROWS else self._sparse_gram()
-        explicit = self.centring.explicit
-        rows = explicit if axis == ROWS else lambda block: explicit(block).T
-        return self._sum_cross(rows, self.source.shape[1 - axis], axis)
+            return self._sparse_cross(axis)
+        explicit = self.blocks().explicit
+        rows = explicit if axis == ROWS else lambda block: explicit(block).mT
+        return self.finite(self._sum_cross(rows, self.source.shape[1 - axis], axis))
 
-    @functools.cached_property
-    def _measured_scatter(self) -> Array:
-        found = self.found
-        scatter: Array = found.scatter
-        if self.uniform:
-            scatter *= self.factor**2
-        else:
-            scatter *= self.factor[:, None]
-            scatter *= self.factor
-        if self.center:
-            return scatter
-        mean = (found.origin + found.offset) * self.factor * math.sqrt(found.count.weight)
-        return self.be.add_outer(scatter, mean, mean)
+    def cross_within(self, basis: Array, axis: int) -> Array:
+        """Return ``basis @ cross(axis) @ basis.T``, from the data times the basis."""
+        blocks, basis = self.blocks(), self.be.cast(basis, self.dtype)
+        axes = basis * blocks.factor if axis == ROWS else basis
+
+        def rows(block: Block) -> Array:
+            parts = blocks.parts(block)
+            if axis == ROWS:
+                return blocks.scores(block, parts, axes)
+            return (blocks.combined(block, parts, axes) * blocks.factor[block.columns]).T
+
+        return self._sum_cross(rows, basis.shape[0], axis)
 
     def _sum_cross(self, rows: Callable[[Block], Any], size: int, axis: int) -> Array:
         be = self.be
@@ -202,68 +125,87 @@ class Centred:
 
         return self.source.fold(visit, Walk(self.dtype, size * size, axis))
 
-    def _cross_within(self, basis: Array, axis: int) -> Array:
-        z = self.centring
-        axes = self.be.cast(basis, self.dtype) * (z.factor if axis == ROWS else 1.0)
-
-        def rows(block: Block) -> Array:
-            if axis == ROWS:
-                return z.scores(block, z.parts(block), axes)
-            return (z.combined(block, z.parts(block), axes) * z.factor[block.columns]).T
-
-        return self._sum_cross(rows, basis.shape[0], axis)
-
-    def _sparse_rows(self) -> Callable[[Block], Any]:
-        """Return a function for blocks of Z before the offset is subtracted."""
-        be, z = self.be, self.centring
+    def _sparse_cross(self, axis: int) -> Array:
+        """Multiply the blocks as they are, and take the mean out of the product."""
+        be, xp, blocks, weights = self.be, self.be.xp, self.blocks(), self.source.weights
+        size = self.source.shape[1 - axis]
 
         def rows(block: Block) -> Any:
-            data = mapped(be, z.parts(block)[0], be.xp.multiply, z.factor[block.columns])
-            return weighted(be, data, block.weights)
+            data = mapped(be, blocks.parts(block)[0], xp.multiply, blocks.factor[block.columns])
+            data = weighted(be, data, block.weights)
+            return data if axis == ROWS else data.T
 
-        return rows
-
-    def _sparse_scatter(self) -> Array:
-        offset = self.centring.shifts["sparse"][1] * self.centring.factor
-        scatter = self._sum_cross(self._sparse_rows(), self.source.shape[1], ROWS)
-        return self.be.add_outer(scatter, -self.count.weight * offset, offset)
-
-    def _sparse_gram(self) -> Array:
-        be, xp, rows, n = self.be, self.be.xp, self._sparse_rows(), self.source.shape[0]
-        gram = self._sum_cross(lambda block: rows(block).T, n, COLUMNS)
+        product = self._sum_cross(rows, size, axis)
         if not self.center:
-            return gram
+            return product
+        if axis == ROWS:
+            offset = blocks.shifts["sparse"][1] * blocks.factor
+            return be.add_outer(product, -self.count.weight * offset, offset)
         # Centring the columns projects the roots of the weights out of both sides.
-        weights = self.source.weights
-        roots = xp.sqrt(
-            (be.full((n,), 1.0, be.wide) if weights is None else weights) / self.count.weight
-        )
-        along = gram @ roots
+        weights = be.full((size,), 1.0, be.wide) if weights is None else weights
+        roots = xp.sqrt(weights / self.count.weight)
+        along = product @ roots
         along -= 0.5 * (along @ roots) * roots
-        return be.add_outer(be.add_outer(gram, -along, roots), -roots, along)
+        return be.add_outer(be.add_outer(product, -along, roots), -roots, along)
 
     def apply(self, rows: Array) -> tuple[Array, Array | None]:
         """Return ``rows @ Z.T @ Z`` and, where Z is at hand, the squared lengths of ``Z @ row``."""
         be = self.be
-        if not self.source.has_rows:
-            return rows @ self._measured_scatter, None
-        z = self.centring
-        axes = rows * z.factor
+        if self.scatter is not None:
+            return be.cast(be.cast(rows, be.wide) @ self.scatter, self.dtype), None
+        blocks = self.blocks()
+        axes = rows * blocks.factor
 
         def terms(block: Block) -> tuple[Array, Array]:
-            parts = z.parts(block, thin=True)
-            scores = z.scores(block, parts, axes)
-            return z.combined(block, parts, scores.T), be.row_squares(be.cast(scores, be.wide).T)
+            parts = blocks.parts(block, thin=True)
+            scores = blocks.scores(block, parts, axes)
+            wide = be.cast(scores, be.wide)
+            return blocks.combined(block, parts, scores.T), be.dots(wide, wide, -2)
 
         product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
-        return be.cast(product * z.factor, self.dtype), squares
+        return be.cast(product * blocks.factor, self.dtype), squares
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""
-        z, mix = self.centring, self.be.cast(mix, self.dtype)
+        blocks, mix = self.blocks(), self.be.cast(mix, self.dtype)
 
-        def visit(blocks: Iterable[Block]) -> list[Array]:
-            return [z.combined(block, z.parts(block, thin=True), mix) for block in blocks]
+        def visit(run: Iterable[Block]) -> list[Array]:
+            return [blocks.combined(block, blocks.parts(block, thin=True), mix) for block in run]
 
-        walk = Walk(self.dtype, math.prod(mix.shape), COLUMNS)
-        return self.be.xp.concat(self.source.fold(visit, walk), axis=1) * z.factor
+        walk = Walk(self.dtype, mix.shape[-2] * mix.shape[-1], COLUMNS)
+        panels = self.be.xp.concat(self.source.fold(visit, walk), axis=-1)
+        return self.finite(panels * as_row(blocks.factor))
+
+
+def _normalisation(
+    xp: Any, sizes: Array, std: Array, statistics: Statistics, options: Options
+) -> tuple[Array, Array]:
+    factor: Any = 1.0 if statistics.unit is None else statistics.unit
+    gain: Any = 1.0
+    if options.scale:
+        factor = xp.where(std > 0, safe_inverse(xp, std), factor)
+    if options.scale or statistics.unit is not None or not options.center:
+        # A column that adds nothing may have a factor out of all range.
+        factor = xp.where(sizes > 0, factor, xp.zeros_like(sizes))
+        gain = xp.max(sizes * factor, axis=-1, keepdims=True)
+        factor = factor / xp.where(gain > 0, gain, 1.0)
+        sizes = sizes * factor
+    norm = xp.sqrt(xp.sum(sizes * sizes, axis=-1, keepdims=True))
+    return factor / xp.where(norm > 0, norm * statistics.count.dof**0.5, xp.inf), gain * norm
+
+
+def _only_rounding(source: Source, statistics: Statistics, std: Array) -> Array:
+    """Tell which columns vary by a few units in their last place. Scaling must not see that."""
+    be, xp, mean, grain = source.be, source.be.xp, statistics.mean, source.facts.grain
+    reach = xp.abs(mean) * (grain if type(grain) is float else be.from_numpy(np.asarray(grain)))
+    suspect = (std > 0) & (std <= reach)
+    if not (source.has_rows and (source.traced or bool(xp.any(suspect)))):
+        return suspect
+
+    # Among many rows, one real step has a small deviation too.
+    def far_cells(block: Block) -> tuple[Array]:
+        steps = xp.abs(shifted(be, block.data, mean, statistics.unit))
+        far = be.cast(steps > FARTHEST_GRAINS * as_row(reach), be.wide)
+        return (column_sums(be, block.row_weights(be, be.wide), far),)
+
+    return suspect & (source.sum(far_cells, Walk(be.wide, dense=True))[0] == 0)

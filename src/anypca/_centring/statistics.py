@@ -1,32 +1,9 @@
 """Count, mean and scatter of a set of rows. Two sets merge exactly."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from anypca._backends import Array, Backend, backend_of
-
-
-class Count(NamedTuple):
-    """How much data there is."""
-
-    rows: int  #: rows with a positive weight
-    weight: float
-    typical: float = 1.0  #: sum(w**2) / sum(w)
-
-    @property
-    def dof(self) -> float:
-        """The divisor of variances: n - 1 for whole weights, scale-free for those under 1."""
-        return self.weight - min(1.0, self.typical)
-
-    @property
-    def n_samples(self) -> int:
-        return max(self.rows, round(min(self.weight, 2.0**62)))
-
-    def merge(self, other: "Count") -> "Count":
-        weight = self.weight + other.weight
-        share = other.weight / weight if weight else 0.0
-        typical = self.typical + share * (other.typical - self.typical)
-        return Count(self.rows + other.rows, weight, typical)
+from anypca._data.weights import Count
 
 
 @dataclass(slots=True)
@@ -54,6 +31,10 @@ class Statistics:
     @property
     def backend(self) -> Backend:
         return backend_of(self.origin)
+
+    @property
+    def mean(self) -> Array:
+        return self.origin + self.offset
 
     @property
     def matrix(self) -> Array:

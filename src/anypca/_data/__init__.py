@@ -3,22 +3,26 @@
 import math
 from typing import Any
 
-from anypca._backends import HOST, Backend
-from anypca._data.base import Source
+from anypca._backends import HOST, Backend, backend_of
+from anypca._data.base import Facts, Passes, Source
 from anypca._data.chunked import StoreSource
 from anypca._data.inputs import Input, moved, refuse_non_matrix
 from anypca._data.memory import resident
-from anypca._data.weights import checked_weights, in_row_order
+from anypca._data.weights import counted, in_row_order
 
 
-def as_source(given: Input, weights: Any = None, target: Backend | None = None) -> Source:
+def as_source(
+    given: Input, weights: Any = None, target: Backend | None = None, progress: bool = False
+) -> Source:
     """Return the source that reads `given`, and computes on `target` if there is one."""
-    data, be = given.data, target or given.be
-    refuse_non_matrix(data.shape)
+    data, be, dense = given.data, target or given.be, given.kind == "array"
+    refuse_non_matrix(data.shape[-2:] if dense else data.shape)
     if given.kind == "dask" and any(map(math.isnan, data.shape)):
         raise ValueError("The Dask array has chunks of unknown size; call X.compute_chunk_sizes().")
-    weights = checked_weights(be, in_row_order(weights, given.index), data.shape[0])
-    source: Source
+    traced = dense and given.be.is_traced(data)
+    traced = traced or (weights is not None and backend_of(weights).is_traced(weights))
+    facts = Facts(Passes(progress and not traced), given.names, given.grain, traced)
+    weights, count = counted(be, in_row_order(weights, given.index), data.shape[-2], traced)
     if given.kind == "dask":
         if target is not None:
             raise ValueError(
@@ -26,10 +30,8 @@ def as_source(given: Input, weights: Any = None, target: Backend | None = None) 
             )
         from anypca._data.dask import DaskSource
 
-        source = DaskSource(given, weights)
-    elif given.kind == "store" or (given.kind == "array" and given.be is HOST and be is not HOST):
-        source = StoreSource(be, data, weights)
-    else:
-        source = resident(be, moved(given, be), weights)
-    source.names, source.grain = given.names, given.grain
-    return source
+        return DaskSource(given, facts, weights)
+    sent = dense and data.ndim == 2 and given.be is HOST and be is not HOST and not traced
+    if given.kind == "store" or sent:
+        return StoreSource(be, data, facts, weights)
+    return resident(be, moved(given, be), facts, weights, count=count)

@@ -1,14 +1,14 @@
 """A source is a way to walk over the data in blocks."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
-from anypca._backends import Array, Backend, DType
-from anypca._labels import Names
 from anypca._accuracy import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
-from anypca._data.weights import count_of
-from anypca._centring.statistics import Statistics
+from anypca._backends import Array, Backend, DType
+from anypca._data.weights import Count, count_of
+from anypca._labels import Names
 
 ROWS, COLUMNS = 0, 1
 
@@ -23,7 +23,7 @@ class Block(NamedTuple):
 
     def row_weights(self, be: Backend, dtype: DType) -> Array:
         if self.weights is None:
-            return be.full((self.data.shape[0],), 1.0, dtype)
+            return be.full((self.data.shape[-2],), 1.0, dtype)
         return be.cast(self.weights, dtype)
 
 
@@ -37,16 +37,29 @@ class Walk(NamedTuple):
     dense: bool = False
 
 
-class Request(NamedTuple):
-    """Which statistics are wanted."""
+class Passes:
+    """Counts the passes over a source, and shows a bar for each if asked to."""
 
-    dtype: DType
-    scatter: bool
-    gaps: bool
-    #: Whether a column that is tiny beside the others still needs all its digits.
-    each_column: bool
-    #: Whether the rows cannot be read again to correct the sums.
-    final: bool = False
+    def __init__(self, shown: bool = False, count: int = 0) -> None:
+        self.shown, self.count = shown, count
+
+    def begin(self, steps: int, unit: str = "rows") -> AbstractContextManager[Any]:
+        """Return a context that gives the function to advance the bar, or None."""
+        self.count += 1
+        return progress_bar(self.shown, f"PCA pass {self.count}", steps, unit)
+
+
+class Facts(NamedTuple):
+    """What is known of a source beside its numbers."""
+
+    passes: Passes
+    names: Names | None = None
+    #: The `Backend.grain` of the data as given: one number, or a NumPy array of one a column.
+    grain: Any = 0.0
+    traced: bool = False
+
+    def of_piece(self) -> "Facts":
+        return self._replace(passes=Passes())
 
 
 Visit: TypeAlias = Callable[[Iterable[Block]], Any]
@@ -67,7 +80,7 @@ def accumulate(be: Backend, totals: tuple[Array, ...] | None, terms: tuple[Array
 
 
 class Source:
-    """Data of one kind."""
+    """Data of one kind, of shape ``(*stack, *shape)``. It does not change once it is made."""
 
     #: Whether the data can be read, and read by columns. Moments hold no data.
     has_rows = True
@@ -78,25 +91,23 @@ class Source:
     prefers_wide = False
     #: Stored cells, if the data is sparse.
     nonzeros: int | None = None
-    names: Names | None = None
-    #: The `Backend.grain` of the data as given: one number, or a NumPy array of one a column.
-    grain: Any = 0.0
     #: The most terms of a cross product's entry that are added one after another.
     run = RUN
-    #: Whether a fit should leave its statistics in `summed`, if they hold the scatter matrix.
-    resumable = False
-    summed: Statistics | None = None
-    progress = False
-    passes = 0
-    advance: Callable[[int], Any] | None = None
 
     def __init__(
-        self, be: Backend, shape: tuple[int, int], dtype: DType, weights: Array | None = None
+        self,
+        be: Backend,
+        shape: tuple[int, ...],
+        dtype: DType,
+        facts: Facts,
+        weights: Array | None = None,
+        count: Count | None = None,
     ) -> None:
         #: The backend that computes, and the dtype of the model.
-        self.be, self.shape, self.dtype = be, shape, dtype
-        self.local_cells = shape[0] * shape[1]
-        self.weights, self.count = weights, count_of(be, weights, shape[0])
+        self.be, self.dtype = be, dtype
+        self.stack, self.shape, self.cells = shape[:-2], shape[-2:], math.prod(shape)
+        self.facts, self.traced, self.weights = facts, facts.traced, weights
+        self.count = count_of(be, weights, shape[-2]) if count is None else count
 
     @property
     def promise(self) -> Precision:
@@ -104,12 +115,17 @@ class Source:
         promise = self.be.precision(self.dtype)
         return ONE_PASS_DOUBLE if promise is DOUBLE and not self.has_rows else promise
 
-    def statistics(self, request: Request) -> Statistics:
+    def matrices(self, span: slice) -> "Source":
+        """Return some matrices of a stack, counted through all its axes. One is no stack."""
+        raise NotImplementedError
+
+    def fold_pieces(self, work: Callable[[Any], Any], axis: int) -> Any:
+        """Call `work` on each piece that is in memory at once, and `add` the results in order."""
         raise NotImplementedError
 
     def fold(self, visit: Visit, walk: Walk) -> Any:
         """Make one pass: call `visit` on runs of blocks, and `add` the results in order."""
-        raise NotImplementedError
+        return self.fold_pieces(lambda piece: piece.fold(visit, walk), walk.axis)
 
     def sum(self, terms: Callable[[Block], tuple[Array, ...]], walk: Walk) -> Any:
         """Sum arrays over all blocks, in the widest float."""
@@ -127,10 +143,11 @@ class Source:
         self, function: Callable[[Block], Array], like: Array, walk: Walk, out: Any
     ) -> Any:
         """Stack the results for all rows, each shaped and typed as `like` but for its length."""
+        be = self.be
+        if out is None and not be.is_mutable:
+            return be.xp.concat(self.fold(lambda blocks: [*map(function, blocks)], walk))
         if out is None:
-            out = self.be.writable((self.shape[0], *like.shape[1:]), like.dtype)
-        if out is None:
-            return self.be.xp.concat(self.fold(lambda blocks: [*map(function, blocks)], walk))
+            out = be.xp.empty((self.shape[0], *like.shape[1:]), dtype=like.dtype, device=be.device)
 
         def visit(blocks: Iterable[Block]) -> None:
             for block in blocks:
@@ -138,13 +155,6 @@ class Source:
 
         self.fold(visit, walk)
         return out
-
-    @contextmanager
-    def one_pass(self, steps: int | None, unit: str = "rows") -> Iterator[None]:
-        """Count a pass, and offer `advance` while its progress bar is shown."""
-        self.passes += 1
-        with progress_bar(self.progress, f"PCA pass {self.passes}", steps, unit) as self.advance:
-            yield
 
 
 @contextmanager

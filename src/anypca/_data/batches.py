@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import Backend, DType, is_a
-from anypca._labels import Names
-from anypca._data.base import add
-from anypca._data.chunked import Chunked
+from anypca._data.base import Facts, Passes, Source, add
+from anypca._data.chunked import FETCH_COST
 from anypca._data.faults import magnitudes
 from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix
 from anypca._data.memory import Resident, resident
 from anypca._data.weights import checked_weights, is_labelled, on_host, places_of
+from anypca._labels import Names
 
 
 def without_label(batch: Any) -> Any:
@@ -75,50 +75,52 @@ def _by_label(weights: Any, batch: Any, span: slice, unused: Any) -> Any:
     return weights.iloc[places]
 
 
-class BatchSource(Chunked):
+class BatchSource(Source):
     """An iterable that gives the same rows each time, in any order."""
 
-    has_columns = False
+    has_columns, fetch_cost = False, FETCH_COST
 
-    def __init__(self, be: Backend, batches: Iterable[Any], first: Input, weights: Any) -> None:
-        self.batches, self.names, self.passes = batches, first.names, 1
+    def __init__(
+        self, be: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool
+    ) -> None:
+        self.batches, grain = batches, 0.0
         rows, single, labelled, parts = 0, True, is_labelled(weights), []
         for batch, _, part in weighted_batches(batches, weights if labelled else None):
-            given, rows = open_batch(batch, self.names), rows + length_of(batch)
+            given, rows = open_batch(batch, first.names), rows + length_of(batch)
             single &= given.be.is_single(given.data.dtype)
             if given.shape[1:] == first.shape[1:]:
-                self.grain = np.maximum(self.grain, given.grain)
+                grain = np.maximum(grain, given.grain)
             parts.append(part)
         weights = np.concatenate(list(map(on_host, parts))) if labelled else weights
         dtype: DType = be.xp.float32 if single else be.wide
-        with be.guard():
-            weights = checked_weights(be, weights, rows)
-            super().__init__(be, (rows, first.data.shape[1]), dtype, weights)
-        self.checksum: float | None = None
+        facts, weights = (
+            Facts(Passes(progress, 1), first.names, grain),
+            checked_weights(be, weights, rows),
+        )
+        super().__init__(be, (rows, first.data.shape[1]), dtype, facts, weights)
+        #: That of each pass so far.
+        self.checksums: list[float] = []
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
         be, xp = self.be, self.be.xp
         total, checksum = None, 0.0
-        with self.one_pass(self.shape[0]):
+        with self.facts.passes.begin(self.shape[0]) as advance:
             for batch, start, weights in weighted_batches(self.batches, self.weights):
-                given = open_batch(batch, self.names)
+                given = open_batch(batch, self.facts.names)
                 refuse_non_matrix(given.data.shape)
                 rows, width = given.data.shape
                 refuse_other_width(width, self.shape[1])
-                piece = resident(be, moved(given, be), weights, (start, 0))
-                piece.names = self.names
+                piece = resident(be, moved(given, be), self.facts.of_piece(), weights, (start, 0))
                 total = add(total, work(piece))
                 checksum += float(xp.sum(magnitudes(piece, gaps=True, weigh=True)))
-                if self.advance:
-                    self.advance(rows)
+                if advance:
+                    advance(rows)
         tolerance = 1e3 * be.precision(be.wide).eps * math.sqrt(self.shape[0])
-        if self.checksum is not None and not math.isclose(
-            checksum, self.checksum, rel_tol=tolerance
-        ):
+        self.checksums.append(checksum)
+        if not math.isclose(checksum, self.checksums[0], rel_tol=tolerance):
             raise ValueError(
                 "This fit reads the batches several times, but they changed between passes. Turn "
                 "off random augmentation, drop_last and (with weights) shuffling, or store the "
                 "batches first."
             )
-        self.checksum = checksum
         return total

@@ -4,11 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from anypca._backends import Array, Backend, DType
-from anypca._backends.base import CrossSum
-
-#: Multiplications in one call of a sparse product: a fraction of a second.
-_PANEL_WORK = 2e7
+from anypca._backends import Array, Backend, DType, as_row
 
 
 class Sparse:
@@ -24,15 +20,15 @@ class Sparse:
 
     @classmethod
     def of(cls, be: Backend, matrix: Any) -> "Sparse":
-        return cls(be, *be.csr_parts(matrix), matrix.shape[1])
+        return cls(be, *be.sparse.parts(matrix), matrix.shape[1])
 
     @cached_property
     def native(self) -> Any:
-        return self.be.csr(self.values, self.columns, self.starts, self.shape[1])
+        return self.be.sparse.matrix(self.values, self.columns, self.starts, self.shape[1])
 
     @cached_property
     def native_transpose(self) -> Any:
-        return self.be.sparse_transpose(self.native)
+        return self.be.sparse.transpose(self.native)
 
     @property
     def T(self) -> "Sparse":
@@ -64,7 +60,7 @@ class Sparse:
 
     def dense(self) -> Array:
         floating = cast(self.be, self, self.be.working_dtype(self.dtype))
-        return self.be.densify(floating.native)
+        return self.be.sparse.dense(floating.native)
 
     def dense_runs(self) -> Iterator[tuple[slice, Array]]:
         """Yield the rows as dense blocks of bounded size."""
@@ -78,11 +74,13 @@ def mapped(be: Backend, data: Any, function: Callable[..., Array], *per_column: 
     """Apply ``function(cells, *their columns' values)``, which must keep 0 at 0."""
     if isinstance(data, Sparse):
         return data.with_values(function(data.values, *(v[data.columns] for v in per_column)))
-    return function(data, *per_column)
+    return function(data, *map(as_row, per_column))
 
 
 def cast(be: Backend, data: Any, dtype: DType) -> Any:
-    return mapped(be, data, lambda cells: be.cast(cells, dtype))
+    if isinstance(data, Sparse):
+        return data.with_values(be.cast(data.values, dtype))
+    return be.cast(data, dtype)
 
 
 def filled(be: Backend, data: Any, values: Array) -> Any:
@@ -104,7 +102,7 @@ def shifted(be: Backend, data: Any, origin: Array, unit: Array | None = None) ->
         return data
     rows, width = data.shape
     values, columns = xp.tile(-origin[moved], (rows,)), xp.tile(moved, (rows,))
-    shift = be.csr(values, columns, be.arange(rows + 1) * moved.shape[0], width)
+    shift = be.sparse.matrix(values, columns, be.arange(rows + 1) * moved.shape[0], width)
     return Sparse.of(be, data.native + shift)
 
 
@@ -124,57 +122,3 @@ def only_rows(be: Backend, data: Any, counted: Array) -> Any:
     if not isinstance(data, Sparse):
         return be.xp.where(counted[:, None], data, zero)
     return data.with_values(be.xp.where(data.per_cell(counted), data.values, zero))
-
-
-def _split(data: Sparse) -> tuple[Sparse, Sparse]:
-    """Return the first 18 bits of each float64 cell, and the rest (Veltkamp).
-
-    A sparse product adds its terms one after another. With so few bits, like terms add exactly.
-    """
-    stretched = data.values * (2.0**35 + 1)
-    head = stretched - (stretched - data.values)
-    return data.with_values(head), data.with_values(data.values - head)
-
-
-def column_sums(be: Backend, weights: Array, data: Any, exact: bool = False) -> Array:
-    """Return ``weights @ data`` in the widest float; if `exact`, with no error that adds up."""
-    if not isinstance(data, Sparse):
-        return be.column_sums(weights, data)[0, :]
-    if not exact:
-        return weights @ data
-    ones = be.xp.ones_like(weights)
-    cells = data if be.all(weights == 1) else data.with_values(data.values * data.per_cell(weights))
-    head, tail = _split(cells)
-    return ones @ head + ones @ tail
-
-
-def add_cross(total: CrossSum, data: Any, exact: bool = False) -> None:
-    """Add ``data.T @ data`` to a running sum; if `exact`, with no sparse error that adds up."""
-    if not isinstance(data, Sparse):
-        total.add(data)
-    elif data.values.shape[0] >= data.be.dense_product_fill * data.shape[0] * data.shape[1]:
-        for _, run in data.dense_runs():
-            data.be.stop_if_abandoned()
-            total.add(run)
-    elif exact:
-        head, tail = _split(data)
-        add_cross(total, head)
-        if not data.be.all(tail.values == 0):
-            middle = data.with_values(head.values + tail.values / 2)
-            _add_sparse_product(total, middle, tail)
-            _add_sparse_product(total, tail, middle)
-    else:
-        _add_sparse_product(total, data, data)
-
-
-def _add_sparse_product(total: CrossSum, left: Sparse, right: Sparse) -> None:
-    """Add ``left.T @ right`` a panel of rows at a time, each small and soon done."""
-    be, (rows, width), columns = left.be, left.shape, left.T
-    work = left.values.shape[0] ** 2 / max(1, rows)
-    panels = max(1.0, 32 * width * width / be.block_budget, work / _PANEL_WORK)
-    step = max(1, int(width / panels))
-    for start in range(0, width, step):
-        be.stop_if_abandoned()
-        panel = slice(start, min(start + step, width))
-        product = columns.rows(panel.start, panel.stop).native @ right.native
-        total.add_panel(panel, be.densify(product))

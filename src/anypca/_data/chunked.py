@@ -6,39 +6,25 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HOST, MB, Array, Backend
-from anypca._data.base import ROWS, Request, Source, Visit, Walk, add
+from anypca._data.base import ROWS, Facts, Source, add
 from anypca._data.memory import Resident, resident
-from anypca._centring.statistics import Statistics
+
+#: Operations that fetching a cell from a file or the host takes, as measured on cached HDF5 files.
+FETCH_COST = 400.0
 
 
-class Chunked(Source):
-    """Each piece is a source of its own, and the results are merged."""
-
-    fetch_cost = 400.0
-
-    def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
-        raise NotImplementedError
-
-    def statistics(self, request: Request) -> Statistics:
-        def work(piece: Resident) -> Statistics | None:
-            return piece.statistics(request) if piece.count.weight else None
-
-        found: Statistics = self.fold_pieces(work, ROWS)
-        return found
-
-    def fold(self, visit: Visit, walk: Walk) -> Any:
-        return self.fold_pieces(lambda piece: piece.fold(visit, walk), walk.axis)
-
-
-class StoreSource(Chunked):
+class StoreSource(Source):
     """Anything whose slices are NumPy arrays, such as h5py and zarr arrays."""
 
     #: The most that is read at once in order to take whole chunks of the store.
     max_aligned_bytes = 256 * MB
+    fetch_cost = FETCH_COST
 
-    def __init__(self, be: Backend, store: Any, weights: Array | None) -> None:
+    def __init__(self, be: Backend, store: Any, facts: Facts, weights: Array | None) -> None:
         single = HOST.is_single(store.dtype)
-        super().__init__(be, tuple(store.shape), be.xp.float32 if single else be.wide, weights)
+        super().__init__(
+            be, tuple(store.shape), be.xp.float32 if single else be.wide, facts, weights
+        )
         self.store = store
 
     def _step(self, axis: int) -> int:
@@ -51,18 +37,16 @@ class StoreSource(Chunked):
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
         total, length, step = None, self.shape[axis], self._step(axis)
-        with self.one_pass(length, "rows" if axis == ROWS else "columns"):
+        with self.facts.passes.begin(length, "rows" if axis == ROWS else "columns") as advance:
             for start in range(0, length, step):
                 span = slice(start, min(start + step, length))
                 total = add(total, work(self._piece(span, axis)))
-                if self.advance:
-                    self.advance(span.stop - start)
+                if advance:
+                    advance(span.stop - start)
         return total
 
     def _piece(self, span: slice, axis: int) -> Resident:
         rows, columns = (span, slice(0, None)) if axis == ROWS else (slice(0, None), span)
         data = self.be.from_numpy(np.asarray(self.store[rows, columns]))
         weights = None if self.weights is None else self.weights[rows]
-        piece = resident(self.be, data, weights, (rows.start, columns.start))
-        piece.names = self.names
-        return piece
+        return resident(self.be, data, self.facts.of_piece(), weights, (rows.start, columns.start))

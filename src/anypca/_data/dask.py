@@ -10,10 +10,9 @@ import dask
 import numpy as np
 
 from anypca._backends import Array, Backend
-from anypca._data.base import ROWS, Block, Walk, add
-from anypca._data.chunked import Chunked
+from anypca._data.base import ROWS, Block, Facts, Passes, Source, Walk, add
 from anypca._data.inputs import Input, open_input
-from anypca._data.memory import Resident, SparseSource, resident
+from anypca._data.memory import SPARSE_BLOCK_ROWS, Resident, resident
 
 _FAN_IN = 4
 #: Chunks joined into whole rows or columns are cut down to about this many cells.
@@ -24,8 +23,8 @@ def _on_chunk(work: Callable[[Resident], Any], chunk: Any, weights: Any, corner:
     given = open_input(chunk, view=False)
     if 0 in given.data.shape:
         return None
-    with given.be.guard(math.prod(given.data.shape)), given.be.one_core():
-        return work(resident(given.be, given.data, weights, corner))
+    with given.be.guard(math.prod(given.data.shape)), given.be.threads.one_core():
+        return work(resident(given.be, given.data, Facts(Passes()), weights, corner))
 
 
 def _merge(*parts: Any) -> Any:
@@ -44,20 +43,20 @@ def _map_chunk(
     return like if parts is None else open_input(like).be.xp.concat(parts)
 
 
-class DaskSource(Chunked):
+class DaskSource(Source):
     """A Dask array of dense or sparse chunks."""
 
     fetch_cost = 2000.0
     prefers_wide = True  # So that steep float32 data, too, is read only once.
 
-    def __init__(self, given: Input, weights: Array | None) -> None:
+    def __init__(self, given: Input, facts: Facts, weights: Array | None) -> None:
         be: Backend = given.be
-        super().__init__(be, given.data.shape, be.working_dtype(given.dtype), weights)
+        super().__init__(be, given.data.shape, be.working_dtype(given.dtype), facts, weights)
         self.array = given.data
         if open_input(self.array._meta).kind == "sparse":
             # Counting would cost a pass. The plan only needs to know that the data is sparse.
             self.nonzeros = math.prod(self.shape) // 20
-            self.run = SparseSource.max_block_rows
+            self.run = SPARSE_BLOCK_ROWS
 
     def _whole_lines(self, axis: int) -> Any:
         """Return the array in chunks of whole rows or whole columns."""
@@ -82,11 +81,10 @@ class DaskSource(Chunked):
         while len(parts) > 1:
             groups = range(0, len(parts), _FAN_IN)
             parts = [dask.delayed(_merge)(*parts[at : at + _FAN_IN]) for at in groups]
-        with self.one_pass(len(leaves), "chunks"):
-            return self._compute(parts[0], leaves)
+        with self.facts.passes.begin(len(leaves), "chunks") as advance:
+            return self._compute(parts[0], leaves, advance)
 
-    def _compute(self, result: Any, leaves: list[Any]) -> Any:
-        advance = self.advance
+    def _compute(self, result: Any, leaves: list[Any], advance: Any) -> Any:
         if advance is None:
             return result.compute()
         client: Any = getattr(dask.base.get_scheduler(), "__self__", None)

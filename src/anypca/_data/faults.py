@@ -3,9 +3,9 @@
 from typing import Any
 
 from anypca._backends import Array, Backend
-from anypca._labels import Names, listing
 from anypca._data.base import Block, Source, Walk
 from anypca._data.cells import cast, filled, mapped
+from anypca._labels import Names, listing
 
 
 class BadCell(ValueError):
@@ -28,6 +28,7 @@ def refuse_bad_cells(
         way_out = "Drop or fill it, or fit with missing='mean' or missing='em'."
         problems.append((xp.isnan, "NaN (a missing or masked cell)", way_out))
     data = cast(be, data, be.working_dtype(data.dtype))
+    data = data if data.ndim == 2 else xp.reshape(data, (-1, data.shape[-1]))
     for test, what, way_out in problems:
         bad = cast(be, mapped(be, data, test), flag)
         bad_rows = bad @ be.full((data.shape[1],), 1.0, flag)
@@ -42,11 +43,9 @@ def refuse_bad_cells(
 
 def refuse_empty_columns(be: Backend, empty: Array, names: Names | None) -> None:
     if bool(be.xp.any(empty)):
-        indices = be.to_numpy(be.xp.nonzero(empty)[0])
+        indices = be.to_numpy(be.xp.nonzero(empty)[-1])
         labels = listing(column_label(names, int(index)) for index in indices)
-        raise ValueError(
-            f"Every value is missing (NaN) in column {labels}. Drop each empty column."
-        )
+        raise BadCell(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
 
 
 def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
@@ -57,9 +56,10 @@ def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
         sizes = mapped(be, cast(be, block.data, be.wide), xp.abs)
         ones = (block if weigh else block._replace(weights=None)).row_weights(be, be.wide)
         sums = ones @ sizes
-        if be.all(xp.isfinite(sums)):
-            return (sums,)
-        refuse_bad_cells(be, block.data, gaps, block.rows.start, source.names)
+        if not source.traced:
+            if be.all(xp.isfinite(sums)):
+                return (sums,)
+            refuse_bad_cells(be, block.data, gaps, block.rows.start, source.facts.names)
         return (ones @ filled(be, sizes, xp.zeros_like(sums)),)
 
     return source.sum(terms, Walk(be.wide))[0]

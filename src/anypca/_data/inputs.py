@@ -8,9 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from anypca._backends import HOST, Array, Backend, DType, backend_of, is_a
-from anypca._labels import Names, are_same
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
+from anypca._labels import Names, are_same
 
 
 @dataclass(slots=True)

@@ -2,29 +2,42 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from anypca._backends import MB, Array, Backend
-from anypca._data.base import COLUMNS, ROWS, Block, Request, Source, Visit, Walk, add
+from anypca._data.base import COLUMNS, ROWS, Block, Facts, Source, Visit, Walk, add
 from anypca._data.cells import Sparse, only_rows
-from anypca._centring.measure import measure
-from anypca._centring.statistics import Statistics
+from anypca._data.weights import Count
 
 #: Memory for the partial results of all threads. Past it, BLAS's own threads share one result.
 _RESULT_BUDGET = 48 * MB
 #: Operations that make a thread worth waking.
 _WORK_PER_THREAD = 3e7
+#: Sparse products add up row by row, which float32 can only do for so long.
+SPARSE_BLOCK_ROWS = 2**16
 
 
 class Resident(Source):
     """What the two kinds share: their place in larger data, weights and threads."""
 
     def __init__(
-        self, be: Backend, data: Any, weights: Array | None = None, corner: tuple[int, int] = (0, 0)
+        self,
+        be: Backend,
+        data: Any,
+        facts: Facts,
+        weights: Array | None = None,
+        corner: tuple[int, int] = (0, 0),
+        count: Count | None = None,
     ) -> None:
-        super().__init__(be, tuple(data.shape), be.working_dtype(data.dtype), weights)
+        super().__init__(be, tuple(data.shape), be.working_dtype(data.dtype), facts, weights, count)
         self.data, self.corner = data, corner
+        if isinstance(data, Sparse):
+            self.nonzeros = data.values.shape[0]
+            self.run = max(self.run, min(self.shape[0], SPARSE_BLOCK_ROWS))
+
+    def fold_pieces(self, work: Callable[[Any], Any], axis: int) -> Any:
+        return work(self)
 
     def block(self, data: Any, span: slice, axis: int = ROWS) -> Block:
         """Wrap the rows or columns `span` of this source."""
@@ -40,49 +53,49 @@ class Resident(Source):
         work = cells * (self.be.costs.stream + walk.result_cells / self.shape[1 - walk.axis])
         if work < 2 * _WORK_PER_THREAD:
             return 1
-        workers = min(self.be.workers(), int(work / _WORK_PER_THREAD))
+        workers = min(self.be.threads.workers(), int(work / _WORK_PER_THREAD))
         return workers if 12 * walk.result_cells * workers <= _RESULT_BUDGET else 0
 
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
     ) -> Any:
-        runs = [self._served(run, walk.axis) for run in runs]
-        if len(runs) == 1 and not (blas or self.progress):  # Spares small fits the contexts.
-            self.passes += 1
-            return visit(runs[0])
-        with self.one_pass(self.shape[walk.axis], "rows" if walk.axis == ROWS else "columns"):
+        threads, passes = self.be.threads, self.facts.passes
+        if len(runs) == 1 and not (blas or passes.shown):  # Spares small fits the contexts.
+            passes.count += 1
+            return visit(self._served(runs[0], walk.axis, None))
+        unit = "rows" if walk.axis == ROWS else "columns"
+        with passes.begin(self.shape[walk.axis], unit) as advance:
+            runs = [self._served(run, walk.axis, advance) for run in runs]
             if blas:
-                with self.be.all_cores():
+                with threads.all_cores():
                     return visit(runs[0])
-            return functools.reduce(add, self.be.map(visit, runs))
+            return functools.reduce(add, threads.map(visit, runs))
 
-    def _served(self, blocks: Iterable[Block], axis: int) -> Iterator[Block]:
-        be, all_count = self.be, self.count.rows == self.shape[0]
+    def _served(self, blocks: Iterable[Block], axis: int, advance: Any) -> Iterator[Block]:
+        be, all_count = self.be, self.count.is_known and self.count.rows == self.shape[0]
         for block in blocks:
-            be.stop_if_abandoned()
+            be.threads.stop_if_abandoned()
             if not (all_count or block.weights is None):
-                block = block._replace(data=only_rows(be, block.data, block.weights > 0))
+                block = block._replace(data=only_rows(be, block.data, block.weights != 0))
             yield block
-            if self.advance:
-                self.advance(block.data.shape[axis])
+            if advance:
+                advance(block.data.shape[axis - 2])
 
 
 class DenseSource(Resident):
-    """A dense matrix."""
+    """A dense matrix, or a stack of them."""
 
-    def statistics(self, request: Request) -> Statistics:
-        # With this many rows in the sample, one outlier cannot pull the origin too far.
-        n, d = self.shape
-        rows = min(max(32, 2 * math.isqrt(n)), max(4, self.be.block_budget // (16 * d)))
-        if self.count.rows == n:
-            sample = self.data[:: max(1, n // rows), :]
-        else:
-            counted = self.be.xp.nonzero(self.weights)[0][:: max(1, self.count.rows // rows)]
-            sample = self.be.take_rows(self.data, counted)
-        return measure(self, sample, self.count, request)
+    def matrices(self, span: slice) -> Source:
+        flat = self.be.xp.reshape(self.data, (math.prod(self.stack), *self.shape))
+        data = flat[span.start if span.stop == span.start + 1 else span, ...]
+        facts = self.facts if math.prod(self.stack) == 1 else self.facts.of_piece()
+        return DenseSource(self.be, data, facts, self.weights, count=self.count)
 
     def fold(self, visit: Visit, walk: Walk) -> Any:
         length, width = self.shape[walk.axis], self.shape[1 - walk.axis]
+        if self.traced or self.stack:  # A compiler cuts up the work itself, and `matrices` a stack.
+            whole = self.block(self.data, slice(0, length), walk.axis)
+            return self.share_out(visit, [[whole]], walk, blas=False)
         workers = self.workers(length * width, walk)
         shares = max(1, workers)
         line_bytes = width * self.be.precision(walk.dtype).bytes
@@ -105,28 +118,11 @@ class DenseSource(Resident):
 class SparseSource(Resident):
     """A sparse matrix. It is centred implicitly, except where a mean exceeds the spread."""
 
-    #: Sparse products add up row by row, which float32 can only do for so long.
-    max_block_rows = 2**16
-
-    def __init__(
-        self,
-        be: Backend,
-        data: Sparse,
-        weights: Array | None = None,
-        corner: tuple[int, int] = (0, 0),
-    ) -> None:
-        super().__init__(be, data, weights, corner)
-        self.nonzeros = data.values.shape[0]
-        self.run = max(self.run, min(self.shape[0], self.max_block_rows))
-
-    def statistics(self, request: Request) -> Statistics:
-        return measure(self, None, self.count, request._replace(dtype=self.be.wide))
-
     @functools.cached_property
     def row_blocks(self) -> list[Block]:
-        n, workers = self.shape[0], self.be.workers()
+        n, workers = self.shape[0], self.be.threads.workers()
         pieces = max(
-            n / self.max_block_rows, 16 * workers * (self.nonzeros or 0) / self.be.block_budget
+            n / SPARSE_BLOCK_ROWS, 16 * workers * (self.nonzeros or 0) / self.be.block_budget
         )
         step = -(-n // (workers * max(1, math.ceil(pieces / workers))))
         spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
@@ -153,8 +149,8 @@ class SparseSource(Resident):
                 yield self.block(data, slice(top + span.start, top + span.stop))
 
 
-def resident(
-    be: Backend, data: Any, weights: Array | None = None, corner: tuple[int, int] = (0, 0)
-) -> Resident:
+def resident(be: Backend, data: Any, facts: Facts, *rest: Any, **named: Any) -> Resident:
     """Return the source for a dense or sparse matrix in memory."""
-    return (SparseSource if isinstance(data, Sparse) else DenseSource)(be, data, weights, corner)
+    return (SparseSource if isinstance(data, Sparse) else DenseSource)(
+        be, data, facts, *rest, **named
+    )

@@ -1,14 +1,43 @@
 """Row weights: their checks, and how much data they stand for."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anypca._backends import HOST, Array, Backend, backend_of, is_a
-from anypca._labels import listing
 from anypca._data.gaps import markers_of, with_nan
-from anypca._centring.statistics import Count
+from anypca._labels import listing
+
+
+class Count(NamedTuple):
+    """How much data there is. Of weights that cannot be read, the sums are arrays."""
+
+    rows: int  #: rows with a positive weight
+    weight: Any
+    typical: Any = 1.0  #: sum(w**2) / sum(w)
+
+    @property
+    def is_known(self) -> bool:
+        return isinstance(self.typical, float)
+
+    @property
+    def dof(self) -> Any:
+        """The divisor of variances: n - 1 for whole weights, scale-free for those under 1."""
+        if self.is_known:
+            return self.weight - min(1.0, self.typical)
+        xp = backend_of(self.typical).xp
+        return self.weight - xp.minimum(self.typical, xp.ones_like(self.typical))
+
+    @property
+    def n_samples(self) -> int:
+        return max(self.rows, round(min(self.weight, 2.0**62))) if self.is_known else self.rows
+
+    def merge(self, other: "Count") -> "Count":
+        weight = self.weight + other.weight
+        share = other.weight / weight if weight else 0.0
+        typical = self.typical + share * (other.typical - self.typical)
+        return Count(self.rows + other.rows, weight, typical)
 
 
 def is_labelled(values: Any) -> bool:
@@ -51,17 +80,15 @@ def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
     if owner is HOST:
         weights = on_host(weights)
         weights = np.full(rows, weights) if weights.ndim == 0 else weights
-    elif owner.is_traced(weights) or owner.tracks_gradient(weights):
-        raise ValueError(
-            "sample_weight must be constants: detach them, or pass them from outside the traced "
-            "function as a NumPy array."
-        )
+    weights = owner.detach(weights)
     if tuple(weights.shape) != (rows,):
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}; pass one weight per row, ({rows},)."
         )
     bad = ~owner.xp.isfinite(weights) | (owner.cast(weights, owner.wide) < 0)
-    if bool(owner.xp.any(bad)):
+    if owner.is_traced(weights):  # A bad weight cannot be refused, so it spreads as NaN.
+        weights = owner.xp.where(bad, math.nan, owner.cast(weights, owner.wide))
+    elif bool(owner.xp.any(bad)):
         row = int(owner.xp.nonzero(bad)[0][0])
         value = float(weights[row])
         raise ValueError(
@@ -72,35 +99,47 @@ def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
     return be.cast(be.adopt(weights, owner), be.wide)
 
 
-def count_of(be: Backend, weights: Array | None, rows: int) -> Count:
+def count_of(be: Backend, weights: Array | None, rows: int, readable: bool = True) -> Count:
     if weights is None:
-        return Count(rows, float(rows))
+        return Count(rows, 1.0 * rows)
     xp = be.xp
-    total = float(xp.sum(weights))
-    typical = float(xp.sum(weights / total * weights)) if total else 1.0
-    return Count(int(xp.count_nonzero(weights)), total, typical)
+    total = xp.sum(weights)
+    typical = xp.sum(weights / total * weights)
+    if not readable:
+        return Count(rows, total, typical)
+    return Count(int(xp.count_nonzero(weights)), float(total), float(typical) if total else 1.0)
+
+
+def counted(be: Backend, weights: Any, rows: int, traced: bool) -> tuple[Array | None, Count]:
+    """Return the checked weights and their count, which under a trace is taken where they lie."""
+    owner = backend_of(weights) if traced and weights is not None else be
+    weights = checked_weights(owner, weights, rows)
+    count = count_of(
+        owner, weights, rows, weights is None or not (traced and owner.is_traced(weights))
+    )
+    return None if weights is None else be.adopt(weights, owner), count
 
 
 def divisor_of(weights: Any) -> float:
     """Return what a fit with these weights divides its sums of squares by."""
     rows = len(weights) if isinstance(weights, list | tuple) else weights.shape[0]
-    count = count_of(HOST, checked_weights(HOST, weights, rows), rows)
+    count = counted(HOST, weights, rows, traced=False)[1]
     refuse_too_few(count)
-    return count.dof
+    return float(count.dof)
 
 
 def is_extreme(count: Count) -> bool:
     """Tell whether the weights alone could take float32 products out of range."""
-    return not 1e-6 < count.typical < 1e6
+    return count.is_known and not 1e-6 < count.typical < 1e6
 
 
 def refuse_too_few(count: Count) -> None:
-    if not count.weight:
+    if not count.rows:
         raise ValueError(
             "There are 0 samples: the data has no rows, or every sample_weight is zero. "
             "PCA needs at least 2 rows with a positive weight."
         )
-    if count.n_samples < 2 or count.dof <= 0:
+    if count.n_samples < 2 or (count.is_known and count.dof <= 0):
         raise ValueError(
             "PCA needs at least 2 rows with a positive weight, but got 1 sample. "
             "If the numbers are samples of one variable, pass X.reshape(-1, 1)."

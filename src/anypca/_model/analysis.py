@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypca._model import limits
-from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
-from anypca._model.projection import Projection
 from anypca._data.cells import cast, mapped
+from anypca._model import limits
+from anypca._model.arrays import ModelArrays
+from anypca._model.projection import Projection
 
 
 class Outliers(NamedTuple):

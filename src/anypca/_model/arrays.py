@@ -1,9 +1,9 @@
 """The numbers that make up a model, and those that follow from them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
@@ -15,6 +15,8 @@ FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
     *("feature_names", "table_library", "report", "divisor"),
 )
+#: The arrays that only a model with derivatives has.
+LIVE = ("basis", "root", "size")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +41,23 @@ class ModelArrays:
     report: Report
     #: What the sums of squares were divided by: n - 1, or its like for weights. None if not known.
     divisor: float | None = None
+    #: Equal to `components` and to the diagonal matrix of `deviations`, but with the derivatives of
+    #: any basis of their span and of the root of the covariance in it. Those exist at ties too.
+    basis: Array | None = None
+    root: Array | None = None
+    #: `n_samples` as an array, where the weights could not be read.
+    size: Array | None = None
+
+    def _in_basis(self) -> Self:
+        """Return the model for a result that does not depend on how its axes are turned."""
+        return self if self.basis is None else replace(self, components=self.basis, basis=None)
+
+    def _own_root(self) -> Array | None:
+        """Return `root` for `components`."""
+        if self.basis is None or self.root is None:
+            return self.root
+        turn = self.components @ self.basis.mT
+        return turn @ self.root @ turn.mT
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:
@@ -68,7 +87,8 @@ class ModelArrays:
     def singular_values(self) -> Array:
         """The singular values of the centred, scaled data, shape (k,)."""
         with backend_of(self.components).guard():
-            return self.deviations * math.sqrt(self.n_samples - 1)
+            size = self.n_samples if self.size is None else self.size[..., None]
+            return self.deviations * (size - 1) ** 0.5
 
     @property
     def explained_variance(self) -> Array:

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
 from anypca._centring.moments import MAX_SQUARE
-from anypca._model.projection import Projection
+from anypca._model.arrays import ModelArrays
+from anypca._model.projection import Projection, inverse_root, relative_change
 
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
@@ -17,8 +17,14 @@ def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) ->
         logs = xp.log(xp.where(deviation > 0, deviation, 1.0)) + 0.5 * math.log(2 * math.pi)
         return xp.where(deviation > 0, logs, 0.0)
 
+    along_axes = xp.sum(log_width(model.deviations), axis=-1)
+    if projection.root is not None:  # The series of the log determinant.
+        change = relative_change(projection.be, projection.root)[1]
+        along_axes = projection.be.detach(along_axes) + xp.linalg.trace(
+            change - change @ change / 2
+        )
     volume = (
-        xp.sum(log_width(model.deviations), axis=-1)
+        along_axes
         + (model.n_features - model.n_components) * log_width(model.noise_deviation)
         + xp.sum(xp.log(model.scale), axis=-1)
     )
@@ -40,7 +46,7 @@ def _split_off_support(projection: Projection, data: Any, first: int) -> tuple[A
     scores, across = projection.split(data, first, xp.where(noisy, noise, width))
     per_width = projection.as_row(safe_inverse(xp, width)[..., None], projection.dtype)
     on_nulls = scores * xp.where(projection.deviations > 0, xp.zeros_like(per_width), per_width)
-    off = across + projection.be.row_squares(on_nulls)
+    off = across + projection.be.dots(on_nulls, on_nulls, -1)
     noisy = noisy[..., None] if noisy.ndim else noisy
     return scores, xp.where(noisy, across, xp.where(off > 1, off - 1, 0.0))
 
@@ -56,6 +62,7 @@ def _support_width(projection: Projection) -> Array:
 def covariance(model: ModelArrays, inverse: bool) -> Array:
     """Return the covariance in the data's own units, or its inverse on the support."""
     be, xp, width = backend_of(model.components), model._xp, model.n_features
+    model = model._in_basis()
     if width > MAX_SQUARE:
         raise ValueError(
             f"A {width} x {width} matrix is above the limit of {MAX_SQUARE} columns. "
@@ -69,6 +76,11 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
                 safe_inverse(xp, part) for part in (deviations, noise, scale)
             )
         axes = be.cast(model.components, be.wide)
-        matrix = (axes.mT * (deviations**2 - noise**2)[..., None, :]) @ axes
+        if model.root is None:
+            matrix = (axes.mT * (deviations**2 - noise**2)[..., None, :]) @ axes
+        else:
+            root = be.cast(model.root, be.wide)
+            factor = (inverse_root(be, root) if inverse else root) @ axes
+            matrix = factor.mT @ factor - noise[..., None] ** 2 * (axes.mT @ axes)
         matrix = matrix + noise[..., None] ** 2 * be.eye(width, be.wide)
         return be.cast(matrix * scale[..., None] * scale[..., None, :], model.components.dtype)

@@ -2,24 +2,24 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anypca._model import analysis, density, storage
-from anypca._model.analysis import Outliers
-from anypca._model.arrays import FACTS, ModelArrays
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend, backend_at, backend_of
-from anypca._labels import Names, are_same
-from anypca._options import Options
-from anypca._model.projection import Projection
-from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
-from anypca._solvers.solution import ARRAYS
-from anypca._solvers.eigenpairs import Wanted
 from anypca._data.inputs import column_labels, is_plain_matrix
 from anypca._data.weights import divisor_of
+from anypca._labels import Names, are_same
+from anypca._model import analysis, density, storage
+from anypca._model.analysis import Outliers
+from anypca._model.arrays import FACTS, LIVE, ModelArrays
+from anypca._model.projection import Projection
+from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
 from anypca._model.summary import Summary, summarise
+from anypca._options import Options
+from anypca._solvers.eigenpairs import Wanted
+from anypca._solvers.solution import ARRAYS, Report
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,6 +50,8 @@ class PCAModel(ModelArrays):
     array([[5.]])
     """
 
+    __module__ = "anypca"
+
     def __repr__(self) -> str:
         stack = tuple(self.components.shape[:-2])
         return (
@@ -58,11 +60,18 @@ class PCAModel(ModelArrays):
             f"{self.components.dtype}, {backend_of(self.components)})"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return assemble, ({name: getattr(self, name) for name in ARRAYS + FACTS},)
+    def __getstate__(self) -> dict[str, Any]:
+        return storage.plain_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(assemble(storage.from_plain_state(state))))
 
     def _with(self, **changes: Any) -> "PCAModel":
-        return assemble({name: getattr(self, name) for name in ARRAYS + FACTS} | changes)
+        """Return the model with these fields. Unless given, `basis` and `root` go if they are stale."""
+        fields = {name: getattr(self, name) for name in ARRAYS + LIVE + FACTS}
+        if "components" in changes or "deviations" in changes:
+            fields |= {"basis": None, "root": None}
+        return assemble(fields | changes)
 
     def _edited(self, name: str, value: Array) -> "PCAModel":
         """Return the model with these "components", "mean" or "explained_variance"."""
@@ -118,7 +127,14 @@ class PCAModel(ModelArrays):
             if ready is not None:
                 with ready.be.guard():
                     return ready.transform(X, 0, False)
-        scores, given = over_rows(self, Projection.transform, X, out=out, progress=progress)
+        scores, given = over_rows(
+            self,
+            Projection.transform,
+            X,
+            out=out,
+            progress=progress,
+            invariant=self.whiten == "zca",
+        )
         if out is not None or given.table_library is None:
             return scores
         return labelled(scores, given, X, self._score_names())
@@ -152,6 +168,7 @@ class PCAModel(ModelArrays):
             Z,
             width=width,
             names=names,
+            invariant=self.whiten == "zca",
             out=out,
             progress=progress,
         )
@@ -169,7 +186,9 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[-1.0], [0.0], [1.0]]).score_samples([[0.0]]).round(4)
         array([-0.9189])
         """
-        return labelled(*over_rows(self, density.log_likelihood, X, narrow=False), X, "score")
+        return labelled(
+            *over_rows(self, density.log_likelihood, X, narrow=False, invariant=True), X, "score"
+        )
 
     def covariance(self) -> Array:
         """Return the model's (d, d) covariance in the data's units. Whitening does not change it.
@@ -220,7 +239,9 @@ class PCAModel(ModelArrays):
             squares = (dropped * safe_inverse(xp, unit)) ** 2
             total, fixed = xp.sum(squares, axis=-1), be.detach(squares)
             spread = xp.sum(fixed[..., :-1] ** 2, axis=-1) + fixed[..., -1] ** 2 / self.leftover_dof
+            root = self._own_root()
             return self._with(
+                root=None if root is None else root[..., :count, :count],
                 components=self.components[..., :count, :] * 1,
                 deviations=self.deviations[..., :count] * 1,
                 leftover=safe_root(xp, total) * unit[..., 0],
@@ -245,11 +266,13 @@ class PCAModel(ModelArrays):
         dtype('float32')
         """
         owner, be = backend_of(self.components), backend_at(like)
-        arrays = {name: be.adopt(getattr(self, name), owner) for name in ARRAYS}
+        arrays = {name: be.adopt(getattr(self, name), owner) for name in _present(self)}
         dtype = getattr(like, "dtype", None)
         if dtype is not None and be.is_floating(dtype):
             with be.guard():
                 arrays = {name: be.cast(x, be.working_dtype(dtype)) for name, x in arrays.items()}
+        if owner.name != be.name:  # Derivatives do not pass between libraries.
+            arrays |= {"basis": None, "root": None}
         return self._with(**arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -392,7 +415,7 @@ class PCAModel(ModelArrays):
         with backend_of(self.components).guard():
             *limits, directions = analysis.control_limits(self, alpha)
         distances = functools.partial(analysis.t2_and_q, directions)
-        both, given = over_rows(self, distances, X, narrow=False)
+        both, given = over_rows(self, distances, X, narrow=False, invariant=True)
         with given.home.guard():
             columns = {"t2": both[..., 0], "q": both[..., 1]}
             columns["flagged"] = (columns["t2"] > limits[0]) | (columns["q"] > limits[1])
@@ -400,10 +423,38 @@ class PCAModel(ModelArrays):
         return Outliers(t2, q, limits[0], limits[1], flagged)
 
 
+def _present(model: ModelArrays) -> tuple[str, ...]:
+    return ARRAYS + tuple(name for name in LIVE if getattr(model, name) is not None)
+
+
+class _Unseen:
+    """Carries a report through a function transform, without making it a reason to compile again."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Unseen)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _flatten(model: PCAModel) -> tuple[list[Array], Any]:
+    names = _present(model)
+    facts = tuple((name, getattr(model, name)) for name in FACTS if name != "report")
+    return [getattr(model, name) for name in names], (names, facts, _Unseen(model.report))
+
+
+def _unflatten(rest: Any, arrays: Sequence[Array]) -> PCAModel:
+    names, facts, unseen = rest
+    return PCAModel(**dict(zip(names, arrays, strict=True)), **dict(facts), report=unseen.report)
+
+
 def assemble(fields: dict[str, Any]) -> PCAModel:
     """Make a model whose arrays are read-only and that passes through function transforms."""
     be: Backend = backend_of(fields["components"])
-    be.register_container(PCAModel, ARRAYS, FACTS)
+    be.register_container(PCAModel, _flatten, _unflatten)
     return PCAModel(**fields | {name: be.freeze(fields[name]) for name in ARRAYS})
 
 

@@ -4,12 +4,25 @@ import math
 from functools import cached_property
 from typing import Any
 
-from anypca._model.arrays import ModelArrays
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, DType
-from anypca._solvers import em
 from anypca._data.cells import Sparse, cast, filled, mapped, shifted
 from anypca._data.faults import refuse_bad_cells
+from anypca._model.arrays import ModelArrays
+from anypca._solvers import em
+
+
+def relative_change(be: Backend, root: Array) -> tuple[Array, Array]:
+    """Return 1 over the deviations, and G with ``root = diag(deviations) @ (I + G)``; G is 0."""
+    fixed = be.detach(root)
+    inverse = safe_inverse(be.xp, be.xp.linalg.diagonal(fixed))
+    return inverse, inverse[..., None] * (root - fixed)
+
+
+def inverse_root(be: Backend, root: Array) -> Array:
+    """Return the inverse of a model's `root` on its support, with two orders of derivatives."""
+    inverse, change = relative_change(be, root)
+    return (be.eye(root.shape[-1], root.dtype) - change + change @ change) * inverse[..., None, :]
 
 
 class Projection:
@@ -21,10 +34,19 @@ class Projection:
         self.mean, self.scale = self.as_row(model.mean, None), self.as_row(model.scale, dtype)
         self.deviations = self.as_row(model.deviations, dtype)
         self.origin = be.cast(self.mean, dtype)
+        self.centre = self.origin if self.origin.ndim == 1 else self.origin[..., 0, :]
         self.plain = (self.axes * self.inverse(self.scale) if model.scaled else self.axes).mT
         self.weights = self.plain
+        root = model._own_root() if model.whiten or model.basis is None else None
+        self.root = None if root is None else be.cast(root, dtype)
         if model.whiten:
-            self.weights = self.plain * self.inverse(self.deviations)
+            self.weights = self.whitened(self.plain)
+
+    def whitened(self, scores: Array) -> Array:
+        """Divide scores by their deviations."""
+        if self.root is None:
+            return scores * self.inverse(self.deviations)
+        return scores @ inverse_root(self.be, self.root)
 
     def inverse(self, sizes: Array) -> Array:
         """Return 1 / sizes and 0 for 0, with a gradient that forms no square to overflow."""
@@ -62,7 +84,7 @@ class Projection:
             scores -= self._bias if weights is self.weights else origin @ weights
             return scores
         else:
-            scores = be.product(be.shifted(data, origin), weights)
+            scores = be.product(be.shifted(data, self.centre), weights)
             if self.mean.dtype == self.dtype:
                 return scores
         return scores + be.cast(origin - self.mean, self.dtype) @ weights
@@ -75,17 +97,16 @@ class Projection:
         if self.checked:
             # A bad cell shows in its row's scores, which are far fewer.
             scores = self._product(data, weights, bulk)
-            if weights.shape[-1] and math.isfinite(be.total(scores)):
+            if weights.shape[-1] and math.isfinite(be.total(be.detach(scores))):
                 return scores, data
-            table = data if data.ndim == 2 else be.xp.reshape(data, (-1, data.shape[-1]))
-            refuse_bad_cells(be, table, gaps, first, self.model.feature_names)
+            refuse_bad_cells(be, data, gaps, first, self.model.feature_names)
         data = self._completed(cast(be, data, self.dtype)) if gaps else data
         return self._product(data, weights, bulk), data
 
     def _completed(self, data: Any) -> Any:
         be, xp, model = self.be, self.be.xp, self.model
         if model.missing == "mean" or not model.n_components:
-            return filled(be, data, self.as_row(model.column_mean, self.dtype))
+            return filled(be, data, be.cast(model.column_mean, self.dtype))
         if isinstance(data, Sparse):
             return xp.concat([self._completed(run) for _, run in data.dense_runs()])
         rows = xp.reshape(data, (-1, data.shape[-1]))
@@ -119,19 +140,27 @@ class Projection:
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
         be = self.be
         scores = cast(be, data, self.dtype)
-        if self.checked and not isinstance(data, Sparse) and not math.isfinite(be.total(scores)):
-            refuse_bad_cells(be, be.xp.reshape(scores, (-1, scores.shape[-1])), False, first)
+        if (
+            self.checked
+            and not isinstance(data, Sparse)
+            and not math.isfinite(be.total(be.detach(scores)))
+        ):
+            refuse_bad_cells(be, scores, False, first)
         if self.model.whiten == "zca":
             scores = scores @ self.axes.mT
-        axes = self.axes * self.model.deviations[..., None] if self.model.whiten else self.axes
+        axes = self.axes
+        if self.model.whiten:
+            axes = (
+                axes * self.model.deviations[..., None] if self.root is None else self.root @ axes
+            )
         rows = scores @ be.cast(axes * self.scale if self.model.scaled else axes, self.dtype)
         rows += self.origin
         return rows
 
     def mahalanobis(self, scores: Array) -> Array:
         """Return the squared length of unwhitened scores, in standard deviations."""
-        white = scores * self.inverse(self.deviations)
-        return self.be.row_squares(white)
+        white = self.whitened(scores)
+        return self.be.dots(white, white, -1)
 
     def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:
         """Return unwhitened scores, and each row's squared distance from them in `unit`."""
@@ -139,13 +168,13 @@ class Projection:
         scores, data = self.scores(data, first, self.plain)
         per_unit = safe_inverse(xp, self.as_row(unit[..., None], self.dtype))
         if not isinstance(data, Sparse):
-            rows = be.shifted(data, self.origin)
+            rows = be.shifted(data, self.centre)
             if self.mean.dtype != self.dtype:
                 rows = rows + be.cast(self.origin - self.mean, self.dtype)
             rows = (
                 (rows / self.scale if self.model.scaled else rows) - scores @ self.axes
             ) * per_unit
-            return scores, be.row_squares(rows)
+            return scores, be.dots(rows, rows, -1)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
         factor, origin = (
             be.cast(per_unit / self.scale, be.wide),
@@ -159,4 +188,4 @@ class Projection:
             + offset @ offset
         )
         along = rows @ axes.T - axes @ offset
-        return scores, be.cast(xp.abs(lengths - be.row_squares(along)), self.dtype)
+        return scores, be.cast(xp.abs(lengths - be.dots(along, along, -1)), self.dtype)

@@ -6,16 +6,25 @@ import numpy as np
 import scipy.special
 
 from anypca._backends import Array, Backend
+from anypca._options import Options
 
 
 def with_fixed_signs(be: Backend, axes: Array, tie: float) -> Array:
     """Make each axis's largest entry positive; of those within `tie` of it, the first decides."""
-    xp, fixed = be.xp, be.detach(axes)
-    sizes = xp.abs(fixed)
+    xp, sizes = be.xp, be.xp.abs(axes)
     level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
     first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
-    lead = be.take_along_rows(fixed, first)
+    lead = xp.take_along_axis(axes, first, axis=-1)
     return axes * (lead / xp.abs(lead))
+
+
+def by_rule(be: Backend, options: Options, arrays: dict[str, Array], n: int) -> int:
+    """Return the count that "mle" or "threshold" chooses from all the components."""
+    deviations, std = arrays["deviations"], arrays["column_std"]
+    if options.n_components == "mle":
+        return minka(be, deviations, n)
+    varying = int(be.xp.count_nonzero(std)) if options.center else std.shape[0]
+    return gavish_donoho(be, deviations, n - bool(options.center), varying)
 
 
 def minka(be: Backend, deviations: Array, n: int) -> int:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from anypca._model.arrays import ModelArrays
 from anypca._backends import HOST, Array, Backend, backend_of
-from anypca._labels import Names
-from anypca._model.projection import Projection
-from anypca._solvers.solution import ARRAYS
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
 from anypca._data.batches import refuse_other_width
 from anypca._data.cells import only_rows
 from anypca._data.inputs import Input, open_input
 from anypca._data.weights import checked_weights, in_row_order
+from anypca._labels import Names
+from anypca._model.arrays import ModelArrays
+from anypca._model.projection import Projection
+from anypca._solvers.solution import ARRAYS
 
 #: Takes the projection, a block, the index of its first row, and whether it is one of many.
 RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
@@ -39,7 +39,8 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
     projection: Projection | None = model._prepared.get(dtype)
     if projection is None:
         owner = backend_of(model.components)
-        on_host = replace(model, **{name: owner.to_numpy(getattr(model, name)) for name in ARRAYS})
+        arrays = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
+        on_host = replace(model, **arrays, basis=None, root=None, size=None)
         with HOST.guard():
             projection = Projection(HOST, on_host, dtype, checked=True)
         if owner.is_frozen:
@@ -61,13 +62,15 @@ def over_rows(
     narrow: bool = True,
     weights: Any = None,
     checked: bool = True,
+    invariant: bool = False,
 ) -> tuple[Array, Input]:
     """Apply `function` to rows that have the model's columns, or this `width` and these `names`.
 
     With `narrow`, half-precision input gives a half-precision result. The result of a row is
     multiplied by its entry of `weights`. Unless `checked`, bad cells spread to their row's result.
+    An `invariant` result does not depend on how the axes are turned within their span.
     """
-    owner = backend_of(model.components)
+    model, owner = model._in_basis() if invariant else model, backend_of(model.components)
     tracked = owner.tracks_gradient(model.components)
     given = open_input(X, model.feature_names if width is None else names, view=not tracked)
     data, be, home = given.data, given.be, given.home
@@ -154,8 +157,8 @@ def _by_blocks(
         raise ValueError(f"out= needs 2D input, not shape {tuple(shape)}. Reshape it to rows.")
     if len(shape) != 2 and given.kind == "array":
         given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
-    source = as_source(given, weights)
-    source.progress, walk = progress, Walk(source.dtype, math.prod(projection.axes.shape))
+    source = as_source(given, weights, progress=progress)
+    walk = Walk(source.dtype, math.prod(projection.axes.shape))
 
     receiver = be if out is None or given.kind == "dask" else backend_of(out)
 

@@ -14,22 +14,38 @@ from typing import Any
 
 import numpy as np
 
-from anypca._model.arrays import FACTS, ModelArrays
 from anypca._backends import Array, backend_of
-from anypca._labels import Labels, Level, decoded, encoded
-from anypca._options import Options, is_whole
+from anypca._labels import Labels, Level, decoded, encoded, from_plain_labels, plain_labels
+from anypca._model.arrays import FACTS, ModelArrays
+from anypca._options import Options, is_whole, refuse_newer
 from anypca._solvers.solution import ARRAYS, Report
 
 FORMAT, VERSION = "anypca-model", 2
 
 
-def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
-    be = backend_of(model.components)
+def _header(model: ModelArrays) -> dict[str, Any]:
     header = {"format": FORMAT, "version": VERSION} | {name: getattr(model, name) for name in FACTS}
-    names = model.feature_names
+    return header | {"report": dataclasses.asdict(model.report)}
+
+
+def plain_state(model: ModelArrays) -> dict[str, Any]:
+    """Return what a pickle holds: the header of a file, but with the labels and arrays themselves."""
+    arrays = {name: getattr(model, name) for name in (*ARRAYS, "size")}
+    return _header(model) | arrays | {"feature_names": plain_labels(model.feature_names)}
+
+
+def from_plain_state(state: dict[str, Any]) -> dict[str, Any]:
+    refuse_newer(state["version"], VERSION, "model")
+    fields = {name: state[name] for name in (*ARRAYS, "size", *FACTS)}
+    names = from_plain_labels(state["feature_names"])
+    return fields | {"report": Report(**state["report"]), "feature_names": names}
+
+
+def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
+    be, header, names = backend_of(model.components), _header(model), model.feature_names
     header["feature_names"] = names and list(map(encoded, names))
     header["feature_levels"] = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
-    text = json.dumps(header | {"report": dataclasses.asdict(model.report)})
+    text = json.dumps(header)
     arrays = {name: be.to_numpy(getattr(model, name)) for name in ARRAYS}
     target = Path(path).resolve()
     draft = target.with_name(f".anypca-{uuid.uuid4().hex}.tmp")

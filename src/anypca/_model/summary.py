@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anypca._model.arrays import ModelArrays
 from anypca._backends import Array, backend_of
+from anypca._model.arrays import ModelArrays
 from anypca._model.rows import component_names
 
 _HEADER = ("component", "variance", "percent", "cumulative")

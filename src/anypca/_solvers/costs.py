@@ -1,8 +1,35 @@
-"""Estimates of work, in float32 operations of a large matrix product."""
+"""Estimates of work, in float32 operations of a large matrix product.
 
-from typing import NamedTuple
+The numbers below were fitted to the timings of `benchmarks/sweep.py` on two cores.
+"""
+
+from typing import Any, NamedTuple
 
 from anypca._backends import Costs
+from anypca._solvers.eigenpairs import Wanted
+
+#: Flat spectra take Krylov longer than estimated, so it has to win by this factor.
+KRYLOV_MARGIN = 1.25
+BLOCKS = (4, 8, 16, 32, 64, 128)
+
+#: Krylov steps before the first pair converges, in float32 and float64, and vectors for each pair.
+_FIRST_STEPS, _VECTORS_PER_PAIR = (5, 9), 3
+#: Small calls in a Krylov step, and in a pass over the data.
+_STEP_CALLS, _PASS_CALLS = 50, 35
+#: Reads of memory for a cell that is changed, one in a pair of thin products, and one in a matrix.
+_CHANGE, _THIN_READ, _FORMED_READ = 0.8, 0.55, 0.4
+#: Operations for each dense cell and vector of a thin product, and of an orthogonalisation.
+_THIN_WORK, _ORTHOGONAL_WORK = 3.2, 14
+#: Operations for a sparse cell: in a pass, for each vector, and for each pair in a cross product.
+_SPARSE_PASS, _SPARSE_VECTOR, _SPARSE_PAIR = 300, 26, 3000.0
+#: A decomposition's cubic work, and the factor for float64.
+_EIGH_WORK, _EIGH_DOUBLE = 8.0, 1.45
+#: Its share for the values alone, for each share of the vectors, and at the most.
+_VALUES_SHARE, _VECTORS_SHARE, _FULL_SHARE = 0.42, 1.2, 0.9
+#: Passes over a square matrix between its forming and its decomposition.
+_SQUARE_PASSES = 8
+#: Steps of conjugate gradients for a derivative, in float32 and float64.
+_DERIVATIVE_STEPS = (25, 50)
 
 
 class Operator(NamedTuple):
@@ -16,13 +43,13 @@ class Operator(NamedTuple):
 
     def step_cost(self, block: int, basis: float) -> float:
         """One product, and its orthogonalisation against `basis` vectors."""
-        orthogonalise = self.size * (basis + 3 * block) * (0.8 * self.costs.stream + 14 * block)
-        arithmetic = self.per_vector * block + orthogonalise
-        return self.per_pass + arithmetic * (1 + self.double) + 50 * self.costs.call
+        per_cell = _CHANGE * self.costs.stream + _ORTHOGONAL_WORK * block
+        arithmetic = self.per_vector * block + self.size * (basis + 3 * block) * per_cell
+        return self.per_pass + arithmetic * (1 + self.double) + _STEP_CALLS * self.costs.call
 
     def steps(self, count: float, block: int) -> float:
         """Krylov steps on a spectrum that decays as real data does."""
-        return (9 if self.double else 5) + (3 * count + 4) / block
+        return _FIRST_STEPS[self.double] + (_VECTORS_PER_PAIR * count + 4) / block
 
     def krylov_cost(self, count: float, block: int) -> float:
         steps = self.steps(count, block)
@@ -30,22 +57,61 @@ class Operator(NamedTuple):
         return steps * self.step_cost(block, steps * block / 2) + checks
 
     def best_block(self, count: float) -> int:
-        return min((4, 8, 16, 32, 64, 128), key=lambda block: self.krylov_cost(count, block))
+        return min(BLOCKS, key=lambda block: self.krylov_cost(count, block))
+
+
+def likely_count(wanted: Wanted, size: int) -> int:
+    """Guess how many components a fraction will need; the first Krylov steps correct it."""
+    return wanted.most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
 
 
 def eigh_cost(size: int, count: int, double: bool, costs: Costs) -> float:
     """Estimate a direct decomposition for `count` eigenvectors."""
-    subset = min(0.9, 0.42 + 1.2 * count / size)
-    return subset * (8.0 * size + 2 * costs.eigen) * size**2 * (1.45 if double else 1.0)
+    share = min(_FULL_SHARE, _VALUES_SHARE + _VECTORS_SHARE * count / size)
+    return share * (_EIGH_WORK * size + 2 * costs.eigen) * size**2 * (_EIGH_DOUBLE if double else 1)
 
 
 def formed(size: int, double: bool, costs: Costs) -> Operator:
     """Describe a matrix held in memory."""
-    return Operator(size, 0.4 * costs.stream * size**2 * (1 + double), 3.2 * size**2, double, costs)
+    per_pass = _FORMED_READ * costs.stream * size**2 * (1 + double)
+    return Operator(size, per_pass, _THIN_WORK * size**2, double, costs)
 
 
-def leading_cost(size: int, count: int, double: bool, costs: Costs) -> float:
-    """Estimate the cheaper way to the leading eigenpairs of a matrix held in memory."""
-    matrix = formed(size, double, costs)
-    krylov = matrix.krylov_cost(count, matrix.best_block(count))
-    return min(krylov, eigh_cost(size, count, double, costs))
+def through_data(problem: Any) -> Operator:
+    """Describe the scatter matrix, applied by a pass over the data."""
+    per_cell, per_vector = _THIN_READ * problem.costs.stream, _THIN_WORK
+    if problem.nonzeros is not None:
+        per_cell, per_vector = _SPARSE_PASS, _SPARSE_VECTOR
+    per_pass = problem.cells * (per_cell * (1 + problem.double) + problem.fetch_cost)
+    return Operator(
+        problem.width, per_pass, problem.cells * per_vector, problem.double, problem.costs
+    )
+
+
+def _reading(problem: Any) -> float:
+    """Estimate a pass that centres each block."""
+    centring = problem.cells * _CHANGE * problem.costs.stream * (1 + problem.double)
+    return float(through_data(problem).per_pass + centring + _PASS_CALLS * problem.costs.call)
+
+
+def direct(problem: Any, solver: str) -> float:
+    """Estimate forming the covariance or the Gram matrix, and decomposing it."""
+    n, d, double, costs = problem.rows, problem.width, problem.double, problem.costs
+    size, length, passes = (n, d, 3) if solver == "gram" else (d, n, 1)
+    product = float(length) * size**2 * (1 + double)
+    if problem.nonzeros is not None:
+        product = min(2.0 * length * size**2, _SPARSE_PAIR * problem.nonzeros**2 / length)
+    count = min(size, problem.wanted.most if problem.wanted.fraction is None else max(1, size // 4))
+    decomposition = eigh_cost(size, size if problem.differentiated else count, double, costs)
+    if not problem.differentiated:
+        matrix = formed(size, double, costs)
+        decomposition = min(decomposition, matrix.krylov_cost(count, matrix.best_block(count)))
+    reading = passes * _reading(problem) + _SQUARE_PASSES * costs.stream * size**2
+    return float(product + reading + decomposition)
+
+
+def krylov(problem: Any, count: int) -> float:
+    operator = through_data(problem)
+    steps = _DERIVATIVE_STEPS[problem.double] * problem.differentiated
+    finding = operator.krylov_cost(count, operator.best_block(count))
+    return float(_reading(problem) + finding + steps * operator.step_cost(count, count))

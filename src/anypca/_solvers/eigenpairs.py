@@ -5,6 +5,8 @@ import sys
 from typing import Any, NamedTuple
 
 from anypca._backends import Array, Backend
+from anypca._centring.operator import Centred
+from anypca._options import Options
 
 
 class Wanted(NamedTuple):
@@ -36,25 +38,68 @@ class Wanted(NamedTuple):
             )
 
 
-class Spectrum(NamedTuple):
-    """Leading eigenpairs of ``Z.T @ Z``, whose trace is 1."""
+class Eigenpairs(NamedTuple):
+    """Leading eigenpairs of ``Z.T @ Z``, whose trace is 1, with what the certificate judges."""
 
     values: Array
-    #: Orthonormal rows. Those of null values may be absent or arbitrary.
-    axes: Array
-    #: The sums of the other eigenvalues and of their squares.
-    leftover: float
-    leftover_squares: float
+    #: Rows. Those of null values may be anything.
+    vectors: Array
+    #: The sums of the other eigenvalues and of their squares, each of shape (..., 1).
+    leftover: Array
+    leftover_squares: Array
+    #: What rounding in the products may have done to each value, and to `leftover`.
+    error: Any = 0.0
+    leftover_error: Any = 0.0
+    #: The precision of the decomposition, relative to the largest value.
+    eps: float = 0.0
     #: The largest relative residual, where the solver iterated.
     residual: float | None = None
-    #: Corrections to the columns' means, where the solver found better ones.
-    mean_shift: Array | None = None
-    converged: bool = True
+    is_orthonormal: bool = True
+    #: The other values and vectors, where a derivative needs them and the solver has them.
+    others: tuple[Array, Array] | None = None
+    #: The matrix that was decomposed, and all its eigenpairs if known, for the next attempt.
+    formed: tuple[Array, Array | None, Array | None] | None = None
 
 
-class Imprecise(Exception):
-    """Products in working precision cannot resolve the wanted components."""
+class Failure(NamedTuple):
+    """Why an iteration gave up."""
+
+    reason: str
+    #: Whether finer products would help. If not, only another solver will.
+    too_coarse: bool = False
 
 
-class Stalled(Exception):
-    """An iteration would not converge, or not sooner than a direct solver."""
+class Task(NamedTuple):
+    """All that a solver is given."""
+
+    centred: Centred
+    wanted: Wanted
+    options: Options
+    #: Whether the decomposition itself is made in the widest float.
+    wide: bool
+    #: Whether a direct solver should return the other eigenpairs too.
+    complete: bool
+    #: What the last attempt on the same products found.
+    start: Eigenpairs | None
+    #: An iteration's costs, and the work after which it should give up.
+    operator: Any
+    budget: float
+
+
+def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
+    """Return the wanted part of a complete decomposition that has no error to speak of."""
+    be, xp = task.centred.be, task.centred.be.xp
+    count = task.wanted.among(xp, values)
+    task.wanted.refuse_past_limit(count)
+    places = be.cast(be.arange(values.shape[-1]), be.wide)
+    rest = xp.where(places < task.centred.rank, values, 0.0)[..., count:]
+    total, squares = (xp.sum(each, axis=-1, keepdims=True) for each in (rest, rest * rest))
+    others = (rest, vectors[..., count:, :]) if task.complete else None
+    return Eigenpairs(values[..., :count], vectors[..., :count, :], total, squares, others=others)
+
+
+def of_iteration(
+    be: Backend, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
+) -> Eigenpairs:
+    sums = (be.full((1,), each, be.wide) for each in leftover)
+    return Eigenpairs(be.cast(values, be.wide), vectors, *sums, **judged)

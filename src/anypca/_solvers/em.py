@@ -6,14 +6,15 @@ scores after each step (parameter expansion) removes plain EM's slow drift in sc
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend
-from anypca._options import Options
-from anypca._solvers.eigenpairs import Spectrum
-from anypca._data.base import Block, Walk, accumulate
 from anypca._centring.operator import Centred
+from anypca._data.base import Block, Walk, accumulate
+from anypca._options import Options
+from anypca._solvers.eigenpairs import Eigenpairs, of_iteration
 
 MAX_ITERATIONS = 500
 DEFAULT_TOL = 1e-4
@@ -34,13 +35,13 @@ def _outer_rows(be: Backend, rows: Array) -> Array:
 
 
 def posterior(
-    be: Backend, centred: Array, seen: Array, loadings: Array, noise: Array
+    be: Backend, deviating: Array, seen: Array, loadings: Array, noise: Array
 ) -> tuple[Array, Array]:
     """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
     xp, count = be.xp, loadings.shape[0]
     information = xp.reshape(seen @ _outer_rows(be, loadings.T), (-1, count, count))
     inverse = be.inverse_stack(information + noise * be.eye(count, loadings.dtype))
-    return xp.sum(inverse * (centred @ loadings.T)[:, None, :], axis=2), noise * inverse
+    return xp.sum(inverse * (deviating @ loadings.T)[:, None, :], axis=2), noise * inverse
 
 
 def runs(be: Backend, rows: int, count: int) -> list[slice]:
@@ -54,18 +55,22 @@ def least_noise(be: Backend) -> float:
     return float(be.precision(be.wide).eps ** 0.75)
 
 
-def solve(z: Centred, start: Spectrum, options: Options) -> Spectrum:
-    """Improve on `start`, the fit with means in the gaps."""
-    be, xp, width = z.be, z.be.xp, z.source.shape[1]
-    count = start.axes.shape[0]
-    values = be.cast(start.values[:count], be.wide)
+def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenpairs, Array, bool]:
+    """Improve on the fit with means in the gaps. Return the means too, and whether it converged."""
+    be, xp, width = centred.be, centred.be.xp, centred.source.shape[1]
+    count = min(start.values.shape[0], int(be.total(centred.rank)))
+    values = start.values[:count]
     floor = least_noise(be) * float(values[0])
-    loadings = be.cast(start.axes, be.wide) * xp.sqrt(xp.abs(values))[:, None]
-    factors = Factors(loadings, xp.zeros_like(z.mean), max(start.leftover / (width - count), floor))
+    loadings = be.cast(start.vectors[:count, :], be.wide) * xp.sqrt(xp.abs(values))[:, None]
+    factors = Factors(
+        loadings,
+        xp.zeros_like(centred.mean),
+        max(be.total(start.leftover) / (width - count), floor),
+    )
     tol = DEFAULT_TOL if options.tol is None else options.tol
     for _ in range(MAX_ITERATIONS):
         previous = factors
-        factors, spread = _step(z, factors, floor)
+        factors, spread = _step(centred, factors, floor)
         change = _change(be, previous, factors, floor)
         if change <= tol:
             break
@@ -73,11 +78,26 @@ def solve(z: Centred, start: Spectrum, options: Options) -> Spectrum:
     # The likelihood divides by n, and so does Z here; its normalisation holds the n / (n - 1).
     noise = factors.noise if factors.noise > floor else 0.0
     leftover = noise * (width - count)
-    shift = factors.mean * safe_inverse(xp, z.centring.factor * math.sqrt(z.count.weight))
+    shift = factors.mean * safe_inverse(
+        xp, centred.blocks().factor * math.sqrt(centred.count.weight)
+    )
+    mean = centred.mean + (
+        shift if centred.statistics.unit is None else shift * centred.statistics.unit
+    )
     # Rows with fewer cells have residuals that vary more than those of complete rows.
-    spread *= (be.total(z.found.observed()) / z.count.weight - count) / (width - count)
-    squares = leftover**2 * (max(spread, 1 / (width - count)) + 1 / z.count.n_samples)
-    return Spectrum(sizes * sizes + noise, axes, leftover, squares, change, shift, change <= tol)
+    spread *= (be.total(centred.statistics.observed()) / centred.count.weight - count) / (
+        width - count
+    )
+    squares = leftover**2 * (max(spread, 1 / (width - count)) + 1 / centred.count.n_samples)
+    if change > tol:
+        warnings.warn(
+            f"missing='em' did not converge in {MAX_ITERATIONS} iterations (last change "
+            f"{change:.1e}). Ask for fewer components, drop nearly empty columns or raise tol.",
+            RuntimeWarning,
+            stacklevel=8,
+        )
+    pairs = of_iteration(be, sizes * sizes + noise, axes, (leftover, squares), residual=change)
+    return pairs, mean, change <= tol
 
 
 def _change(be: Backend, old: Factors, new: Factors, floor: float) -> float:
@@ -90,9 +110,9 @@ def _change(be: Backend, old: Factors, new: Factors, floor: float) -> float:
     return float(xp.max(moved / (values + 1e4 * floor)))
 
 
-def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
+def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
     """Return the next factors, and half the squared variation of the rows' residuals."""
-    be, xp, centring, total = z.be, z.be.xp, z.centring, z.count.weight
+    be, xp, centring, total = centred.be, centred.be.xp, centred.blocks(), centred.count.weight
     (count, width), root = factors.loadings.shape, math.sqrt(total)
 
     def terms(block: Block) -> tuple[Array, ...]:
@@ -104,11 +124,11 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
         sums = None
         for run in runs(be, cells.shape[0], count):
             seen, share = observed[run, :], shares[run]
-            centred = (cells[run, :] - factors.mean) * seen
-            scores, covariances = posterior(be, centred, seen, factors.loadings, factors.noise)
+            deviating = (cells[run, :] - factors.mean) * seen
+            scores, covariances = posterior(be, deviating, seen, factors.loadings, factors.noise)
             seconds = _outer_rows(be, scores) + xp.reshape(covariances, (-1, count * count))
             moments = xp.concat([seconds, scores], axis=1) * share[:, None]
-            misfit = (centred - scores @ factors.loadings) * seen
+            misfit = (deviating - scores @ factors.loadings) * seen
             tally = seen @ xp.ones_like(factors.mean)
             misfits = (
                 (misfit * misfit) @ xp.ones_like(factors.mean) / xp.where(tally > 0, tally, 1.0)
@@ -116,18 +136,18 @@ def _step(z: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
             parts = (
                 seen.T @ moments,
                 xp.sum(moments, axis=0),
-                centred.T @ moments[:, count * count :],
-                share @ centred,
-                share @ (centred * centred),
+                deviating.T @ moments[:, count * count :],
+                share @ deviating,
+                share @ (deviating * deviating),
                 xp.stack([share @ misfits, share @ (misfits * misfits)]),
             )
             sums = accumulate(be, sums, parts)
         return tuple(sums or ())
 
     walk = Walk(be.wide, width * count, dense=True)
-    by_column, overall, cross, sums, squares, misfits = z.source.sum(terms, walk)
+    by_column, overall, cross, sums, squares, misfits = centred.source.sum(terms, walk)
     # Regress each column on the scores, with an intercept.
-    present = z.found.observed() / total
+    present = centred.statistics.observed() / total
     centre = by_column[:, count * count :] / present[:, None]
     design = by_column[:, : count * count] - present[:, None] * _outer_rows(be, centre)
     cross = cross - sums[:, None] * centre

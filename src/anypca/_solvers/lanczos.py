@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from anypca._backends import Array, Backend, DType
-from anypca._solvers.costs import Operator
+from anypca._solvers.costs import Operator, likely_count
+from anypca._solvers.eigenpairs import Failure, Wanted
 from anypca._solvers.evidence import Cycle, doubt, largest_tie, most_squares
 from anypca._solvers.orthogonal import orthonormal
-from anypca._solvers.plan import first_count
 from anypca._solvers.schedule import Schedule
-from anypca._solvers.eigenpairs import Stalled, Wanted
 
 MAX_STEPS = 2000
 #: A basis up to this many numbers is kept whole, which converges sooner than restarting.
 _ROOMY_BASIS = 2**24
 #: Eigenvalues known to this relative error are enough to bound the count that a fraction needs.
 _ROUGH = 0.05
+_FIRST_COUNT = 64
 #: With fewer start vectors than this beside the copies of a value, another copy could hide.
 _LEAST_SPARE = 2
 
@@ -52,22 +52,24 @@ class Lanczos(NamedTuple):
     operator: Operator
     dtype: DType
     seed: int
-    #: The cost of the alternative. `Stalled` is raised once finishing looks dearer.
+    #: The cost of the alternative. It gives up once finishing looks dearer.
     budget: float = math.inf
     #: The largest eigenvalue that was taken out of the operator. Products still round with it.
     removed: float = 0.0
+    #: Tells whether the products are too coarse to be worth going on with.
+    is_spoilt: Callable[[], bool] = bool
 
-    def solve(self, wanted: Wanted, tol: float) -> Ritz:
+    def solve(self, wanted: Wanted, tol: float) -> Ritz | Failure:
         """Iterate until each residual is under `tol` times its eigenvalue, and none is missed."""
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
         while True:
             found = self._iterate(wanted, tol, block)
-            if isinstance(found, Ritz):
+            if not isinstance(found, int):
                 return found
             block = min(size, 4 * block, max(found, block) + 4)
 
-    def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz | int:
+    def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz | Failure | int:
         """Return the eigenpairs or, if the block is too narrow for their ties, only their count."""
         be, xp, size, dtype = self.be, self.be.xp, self.operator.size, self.dtype
         rng = np.random.default_rng(self.seed)
@@ -82,6 +84,8 @@ class Lanczos(NamedTuple):
                 basis, projected = _grown(be, basis, projected, min(size, max(used, room + block)))
             basis = be.written(basis, (slice(start, used), ...), rows)
             product, span = self.apply(rows), basis[:used, :]
+            if self.is_spoilt():
+                return Failure("its products were too coarse", too_coarse=True)
             along = be.product(product, span.T)
             projected = be.written(projected, (slice(start, used), slice(0, used)), along)
             projected = be.written(projected, (slice(0, used), slice(start, used)), along.T)
@@ -105,7 +109,8 @@ class Lanczos(NamedTuple):
                     vectors = be.product(mix[:count, :], span)
                     search, others = (span, values, state.residuals), cycle.without_leading(count)
                     return Ritz(values[:count], vectors, relative, search, None if kept else others)
-                schedule.record(error, used, count)
+                if not schedule.record(error, used, count):
+                    return Failure("the spectrum is too flat for it to finish sooner")
                 restart = restart and _room(count, block, size) <= used
             if used + block > size:  # The last block is whatever is left of the space.
                 beyond = be.random(rng, (size - used, size), dtype)
@@ -117,7 +122,7 @@ class Lanczos(NamedTuple):
                 diagonal = be.eye(kept, dtype) * values[:kept]
                 projected = be.written(projected, (slice(0, kept), slice(0, kept)), diagonal)
                 del mix, cycle, state, diagonal  # Each is as large as the next decomposition.
-        raise Stalled(f"it had not converged after {MAX_STEPS} steps")
+        return Failure(f"it had not converged after {MAX_STEPS} steps")
 
     def _state(self, cycles: list[Cycle], beyond: Array) -> _State:
         xp, (values, _, ends) = self.be.xp, cycles[-1]
@@ -172,6 +177,11 @@ class Lanczos(NamedTuple):
                 others = state.cycles[0].without_leading(count)
                 rest = most_squares(be, others, float(leading[-1]), self.operator.size)
             wanted.refuse_past_limit(wanted.fewest_after(be, leading, rest))
+
+
+def first_count(wanted: Wanted, size: int) -> int:
+    """Return the count to set out for. No more memory than this is staked on a guess."""
+    return wanted.most if wanted.fraction is None else min(likely_count(wanted, size), _FIRST_COUNT)
 
 
 def _room(count: int, block: int, size: int) -> int:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from anypca._backends import Array, Backend, DType
+from anypca._backends import Array, Backend
 
 #: Sums of up to so many equal terms keep axes orthonormal, and a QR within the float64 floor.
 _PANEL, _QR_ROWS = 2**15, 2**12
@@ -54,7 +54,7 @@ def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array
             # Noise at rounding level keeps the span, and gives a dependent row somewhere to go.
             noise = be.random(np.random.default_rng(attempt), rows.shape, rows.dtype)
             sizes = xp.where(lengths > 0, eps * lengths, 1.0) / math.sqrt(rows.shape[1])
-            rows = be.qr((rows + noise * sizes[:, None]).T)[0].T
+            rows = be.qr((rows + noise * sizes[:, None]).T).T
             if against is None:
                 return rows
     raise np.linalg.LinAlgError("The axes could not be made orthonormal; try solver='svd'.")
@@ -70,14 +70,21 @@ def shortened(be: Backend, rows: Array) -> Array:
     if length <= 8 * run:
         return rows
     runs = xp.reshape(rows[..., : length - length % run, :], (*leading, length // run, run, width))
-    parts = [xp.reshape(be.triangle(runs), (*leading, length // run * width, width))]
+    parts = [xp.reshape(be.qr(runs, triangle=True), (*leading, length // run * width, width))]
     if length % run:
         parts.append(rows[..., length - length % run :, :])
     return shortened(be, xp.concat(parts, axis=-2))
 
 
-def null_directions(be: Backend, first: int, last: int, width: int, dtype: DType) -> Array:
-    """Return fixed, unstructured rows, from which every solver makes the same null axes."""
-    rows, columns = (be.cast(be.arange(size) + 1, be.wide) for size in (last, width))
-    phases = (rows[first:, None] + 7) ** 2 * be.xp.sin(columns * columns)
-    return be.cast(phases - be.xp.round(phases), dtype)
+def completed(be: Backend, axes: Array, live: Array | None) -> Array:
+    """Orthonormalise axes in order, with fixed, unstructured rows for those that are not `live`.
+
+    So every solver makes the same null axes.
+    """
+    xp = be.xp
+    if live is not None:
+        rows, columns = (be.cast(be.arange(size) + 1, be.wide) for size in axes.shape[-2:])
+        phases = (rows[:, None] + 7) ** 2 * xp.sin(columns * columns)
+        axes = xp.where(live[..., None], axes, be.cast(phases - xp.round(phases), axes.dtype))
+    # Cholesky QR reads a value, which is free in host memory but makes a device wait.
+    return orthonormal(be, axes) if be.is_plain and axes.ndim == 2 else be.qr(axes.mT).mT

@@ -1,31 +1,82 @@
-"""Which solver to use, and why: a pure function of the problem's size."""
+"""Which solvers to try, in which precision, and why: a pure function of the problem's size."""
 
 import functools
 import math
 from typing import NamedTuple
 
-from anypca._backends import Costs
+from anypca._backends import Backend, Costs
 from anypca._centring.moments import MAX_SQUARE
-from anypca._solvers.costs import Operator, leading_cost
+from anypca._data.base import Source
+from anypca._data.weights import is_extreme, refuse_too_few
+from anypca._options import Options
+from anypca._solvers import costs
+from anypca._solvers.costs import KRYLOV_MARGIN, Operator, likely_count
 from anypca._solvers.eigenpairs import Wanted
 
 #: The most numbers in the components, unless the data itself has more: 8 GB in float64.
 MAX_RESULT = 2**30
-#: Flat spectra take Krylov longer than estimated, so it has to win by this factor.
-KRYLOV_MARGIN = 1.25
-_FIRST_COUNT = 64
+#: Whole weights add null components as repeated rows would, but only up to this many in all.
+_MAX_PADDED = 1024
+#: Under so many small calls' worth of arithmetic, float32 products save less than a retry costs.
+_TRIVIAL_CALLS = 30
+#: Up to this size a decomposition is too cheap to be worth narrowing.
+_SMALL_MATRIX = 48
+#: Past this share of the longer side, the last singular values are small whatever the data.
+_NEARLY_ALL = 0.8
+
+
+class Attempt(NamedTuple):
+    """A solver, and whether its products and its own arithmetic are in the widest float."""
+
+    solver: str
+    wide_products: bool = True
+    wide_solver: bool = True
+    refined: bool = False
+
+    @property
+    def iterates(self) -> bool:
+        return self.solver in ("krylov", "randomized")
+
+
+class Plan(NamedTuple):
+    """Attempts, cheapest first. The last is taken as it is."""
+
+    attempts: tuple[Attempt, ...]
+    reason: str
+    wanted: Wanted
+    #: The components of the model, or None where the data decides.
+    n_components: int | None
+    differentiated: bool
+    #: Whether direct solvers find all eigenpairs, from which a derivative follows at once.
+    complete: bool
+    operator: Operator
+    #: The work after which an iteration should hand over.
+    budget: float
+
+    def for_stack(self) -> "Plan":
+        """Refinement differs from matrix to matrix, so several at once take an SVD in its place."""
+        attempts = (Attempt("svd") if each.refined else each for each in self.attempts)
+        return self._replace(attempts=tuple(attempts))
 
 
 class Problem(NamedTuple):
-    """All that the choice depends on."""
+    """All that the plan depends on."""
 
     rows: int
     width: int
+    matrices: int
     wanted: Wanted
+    n_components: int | None
     nonzeros: int | None
     double: bool
+    #: Whether the device has a wider float than the model's, and whether to start in it.
+    can_widen: bool
+    start_wide: bool
     has_rows: bool
     has_columns: bool
+    traced: bool
+    differentiated: bool
+    may_iterate: bool
     fetch_cost: float
     costs: Costs
 
@@ -33,48 +84,38 @@ class Problem(NamedTuple):
     def cells(self) -> int:
         return self.rows * self.width if self.nonzeros is None else self.nonzeros
 
-    @property
-    def operator(self) -> Operator:
-        """The scatter matrix, applied by a pass over the data."""
-        dense = self.nonzeros is None
-        per_cell, per_vector = (0.55 * self.costs.stream, 3.2) if dense else (300, 26)
-        per_pass = self.cells * (per_cell * (1 + self.double) + self.fetch_cost)
-        return Operator(self.width, per_pass, self.cells * per_vector, self.double, self.costs)
 
-    @property
-    def reading_cost(self) -> float:
-        """Estimate a pass that centres each block."""
-        centring = self.cells * 0.8 * self.costs.stream * (1 + self.double)
-        return self.operator.per_pass + centring + 35 * self.costs.call
-
-    def direct_cost(self, size: int, length: int, passes: int) -> float:
-        """Estimate a `size` x `size` cross product over `length` lines, and its decomposition."""
-        product = float(length) * size**2 * (1 + self.double)
-        if self.nonzeros is not None:
-            product = min(2.0 * length * size**2, 3000.0 * self.nonzeros**2 / length)
-        count = self.wanted.most if self.wanted.fraction is None else max(1, size // 4)
-        reading = passes * self.reading_cost + 8 * self.costs.stream * size**2
-        return product + reading + leading_cost(size, min(count, size), self.double, self.costs)
-
-
-class Plan(NamedTuple):
-    """A solver, and the direct one that takes over if it stalls."""
-
-    solver: str
-    reason: str
-    fallback: str | None = None
-    #: The work after which an iteration should hand over.
-    budget: float = math.inf
-
-
-def likely_count(wanted: Wanted, size: int) -> int:
-    """Guess how many components a fraction will need; the first Krylov steps correct it."""
-    return wanted.most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
-
-
-def first_count(wanted: Wanted, size: int) -> int:
-    """Return the count that an iteration sets out for. No memory is staked on a guess."""
-    return wanted.most if wanted.fraction is None else min(likely_count(wanted, size), _FIRST_COUNT)
+def plan_for(source: Source, options: Options, derivatives: Backend | None) -> Plan:
+    """Refuse what cannot be done, and plan the rest."""
+    be, (rows, width), traced = source.be, source.shape, source.traced
+    refuse_too_few(source.count)
+    _refuse_options(source, options, derivatives is not None)
+    most = options.count(source.count.n_samples, width)
+    if not isinstance(options.n_components, int):
+        most = min(most, max(source.count.rows, _MAX_PADDED))
+    cells = rows * width if source.nonzeros is None else source.nonzeros
+    # Batches cannot be read by columns, so their rows being few is no help.
+    limit = most_components(rows if source.has_columns else width, width, cells)
+    start_wide = traced or source.prefers_wide or options.missing == "em"
+    problem = Problem(
+        rows,
+        width,
+        math.prod(source.stack),
+        Wanted(max(1, min(most, rows)), source.promise.beyond(options.fraction), limit),
+        most if options.fraction is None else None,
+        source.nonzeros,
+        source.dtype != be.xp.float32,
+        source.dtype != be.wide,
+        start_wide or is_extreme(source.count) or not be.float32_is_exact,
+        source.has_rows,
+        source.has_columns,
+        traced,
+        derivatives is not None,
+        not traced and (derivatives is None or derivatives.calls_back),
+        source.fetch_cost,
+        be.costs,
+    )
+    return (_plan if traced else _cached_plan)(problem, options.solver)
 
 
 def most_components(rows: int, width: int, cells: int) -> int:
@@ -83,30 +124,104 @@ def most_components(rows: int, width: int, cells: int) -> int:
     return most if min(rows, width) <= MAX_SQUARE else min(most, MAX_SQUARE // 4)
 
 
-@functools.lru_cache(maxsize=256)
-def plan(problem: Problem, asked: str) -> Plan:
-    """Return the solver that was `asked` for, or the cheapest; refuse what cannot be done."""
+def _plan(problem: Problem, asked: str) -> Plan:
     n, d, wanted = problem.rows, problem.width, problem.wanted
-    costs = {}
-    if d <= MAX_SQUARE:
-        costs["covariance"] = problem.direct_cost(d, n, passes=1)
-    if n <= MAX_SQUARE and problem.has_columns:
-        costs["gram"] = problem.direct_cost(n, d, passes=3)
-    direct = min(costs, key=costs.__getitem__, default=None)
-    count = likely_count(wanted, min(n, d))
-    _refuse_impossible(problem, asked, list(costs))
-    if asked != "auto":
-        return Plan(asked, "it was asked for by name", direct)
+    possible = ["covariance"] * (d <= MAX_SQUARE) + ["gram"] * (
+        n <= MAX_SQUARE and problem.has_columns
+    )
+    _refuse_impossible(problem, asked, possible)
+    operator = costs.through_data(problem)
+    solver, reason, budget = asked, "it was asked for by name", math.inf
+    if problem.may_iterate:
+        work = {name: costs.direct(problem, name) for name in possible}
+        direct = min(work, key=work.__getitem__, default=None)
+        if asked == "auto":
+            solver, reason, budget = _cheapest(problem, work, direct)
+    else:
+        direct = "gram" if n < d else "covariance"
+        if asked in ("auto", "krylov", "randomized"):
+            solver, reason = direct, "traced code cannot iterate, so it takes a direct solver"
+    attempts = _attempts(problem, solver)
+    if solver == "krylov" and direct is not None:
+        attempts += _attempts(problem, direct)
+    if problem.traced:  # No verdict can be read, so this must be an attempt that cannot fail.
+        attempts = [Attempt(solver if problem.can_widen else "svd")]
+    complete = problem.differentiated and not (problem.matrices > 1 and attempts[0].iterates)
+    sizes = (wanted, problem.n_components, problem.differentiated, complete)
+    return Plan(tuple(attempts), reason, *sizes, operator, budget)
+
+
+_cached_plan = functools.lru_cache(maxsize=256)(_plan)
+
+
+def _cheapest(
+    problem: Problem, work: dict[str, float], direct: str | None
+) -> tuple[str, str, float]:
     if not problem.has_rows:
-        return Plan("covariance", "moments hold the scatter matrix already")
-    operator = problem.operator
-    krylov = problem.reading_cost + operator.krylov_cost(count, operator.best_block(count))
+        return "covariance", "moments hold the scatter matrix already", math.inf
     if direct is None:
-        return Plan("krylov", f"a direct solver would need a square matrix over {MAX_SQUARE} wide")
-    solver = "krylov" if KRYLOV_MARGIN * krylov < costs[direct] else direct
-    listed = ", ".join(f"{name} {cost:.1e}" for name, cost in {**costs, "krylov": krylov}.items())
-    reason = f"the least work expected for {n} x {d} (operations: {listed})"
-    return Plan(solver, reason, direct, costs[direct])
+        return (
+            "krylov",
+            f"a direct solver would need a square matrix over {MAX_SQUARE} wide",
+            math.inf,
+        )
+    krylov = costs.krylov(problem, likely_count(problem.wanted, min(problem.rows, problem.width)))
+    listed = ", ".join(f"{name} {cost:.1e}" for name, cost in {**work, "krylov": krylov}.items())
+    reason = f"the least work expected for {problem.rows} x {problem.width} (operations: {listed})"
+    return "krylov" if KRYLOV_MARGIN * krylov < work[direct] else direct, reason, work[direct]
+
+
+def _attempts(problem: Problem, solver: str) -> list[Attempt]:
+    """Choose the precisions: float32 first only where it is likely to be enough, and faster."""
+    n, d, wanted = problem.rows, problem.width, problem.wanted
+    direct, counted = solver in ("covariance", "gram"), wanted.fraction is None
+    narrow = problem.can_widen and not problem.start_wide and solver != "svd"
+    narrow = narrow and not (counted and wanted.most > _NEARLY_ALL * max(n, d))
+    if direct:
+        size, arithmetic = n if solver == "gram" else d, problem.matrices * n * d * min(n, d)
+        worth_it = arithmetic >= _TRIVIAL_CALLS * problem.costs.call and problem.nonzeros is None
+        narrow = narrow and worth_it
+        # Wide products of most components were chosen because the last ones may be small.
+        narrow_solver = problem.can_widen and size > _SMALL_MATRIX
+        narrow_solver = narrow_solver and (narrow or not counted or 2 * wanted.most < size)
+        attempts = [Attempt(solver, not narrow, False)] * narrow_solver
+        attempts += [Attempt(solver, False)] * narrow
+    else:
+        attempts = [Attempt(solver, False, False)] * narrow
+    refines = (direct and problem.has_rows) or solver == "krylov"
+    return [*attempts, Attempt(solver), *[Attempt(solver, refined=True)] * refines]
+
+
+def _refuse_options(source: Source, options: Options, differentiated: bool) -> None:
+    wanted, (_, width) = options.n_components, source.shape
+    if wanted == "mle" and source.count.n_samples < width:
+        raise ValueError(
+            "n_components='mle' is only supported if n_samples >= n_features; "
+            "n_components='threshold' works on wide data."
+        )
+    if options.missing == "em":
+        most = min(source.count.rows - 1, width)
+        if differentiated or source.stack or source.traced:
+            raise ValueError(
+                "missing='em' works on one matrix, without gradients or tracing. Detach the input, "
+                "fit a stack one matrix at a time, or use missing='mean'."
+            )
+        if not (isinstance(wanted, int) and 0 < wanted < most):
+            raise ValueError(
+                f"missing='em' needs n_components as a count from 1 to {most - 1}, so that some "
+                f"variance is left for the noise; got {wanted!r}. Or use missing='mean'."
+            )
+        if not options.center:
+            raise ValueError("missing='em' estimates the means, so it needs center=True.")
+    if not options.fixed_count and (source.traced or source.stack):
+        raise ValueError(
+            f"n_components={wanted!r} depends on the data, but a stack or a traced "
+            "function needs one fixed count. Pass a whole number."
+        )
+    if options.solver == "randomized" and options.fraction is not None:
+        raise ValueError(
+            "solver='randomized' needs a count of components; a fraction needs 'auto'."
+        )
 
 
 def _refuse_impossible(problem: Problem, asked: str, direct: list[str]) -> None:

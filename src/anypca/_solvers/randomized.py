@@ -2,25 +2,25 @@
 
 import numpy as np
 
-from anypca._options import Options
+from anypca._solvers.eigenpairs import Eigenpairs, Task, of_iteration
 from anypca._solvers.orthogonal import orthonormal
 from anypca._solvers.products import Products, leftover_sums
-from anypca._solvers.eigenpairs import Imprecise, Spectrum, Wanted
-from anypca._centring.operator import Centred
 
 
-def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
-    be, xp, sketch, products = z.be, z.be.xp, options.sketch, Products(z)
-    (n, d), count = z.source.shape, wanted.most
-    if wanted.fraction is not None:
-        raise ValueError(
-            "solver='randomized' needs a count of components; a fraction needs 'auto'."
-        )
+def solve(task: Task) -> Eigenpairs:
+    centred, options, products = task.centred, task.options, Products(task.centred)
+    be, xp, sketch, (n, d), count = (
+        centred.be,
+        centred.be.xp,
+        options.sketch,
+        centred.source.shape,
+        task.wanted.most,
+    )
     iterations = sketch.iterations
     if iterations is None:
         iterations = 7 if count < 0.1 * min(n, d) else 4
     shape = (min(count + sketch.oversamples, d), d)
-    product = be.random(np.random.default_rng(options.seed), shape, z.dtype)
+    product = be.random(np.random.default_rng(options.seed), shape, centred.dtype)
     for _ in range(iterations + 1):
         if sketch.orthogonalise:
             rows = orthonormal(be, product)
@@ -31,16 +31,15 @@ def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
     span = orthonormal(be, product)
     product = products.apply(span)
     values, mix = be.top_eigh(be.cast(product, be.wide) @ be.cast(span, be.wide).T, shape[0])
-    if z.dtype != be.wide and not products.resolve(values[:count]):
-        raise Imprecise
-    mix = be.cast(mix, z.dtype)
+    judged = products.judged(values[:count])
+    mix = be.cast(mix, centred.dtype)
     axes = mix @ span
     residuals = xp.linalg.vector_norm(
-        mix @ product - be.cast(values, z.dtype)[:, None] * axes, axis=1
+        mix @ product - be.cast(values, centred.dtype)[:, None] * axes, axis=1
     )
     # Values this small are the rounding of the products, not variance.
-    values = xp.where(values > 16 * be.precision(z.dtype).eps * values[0], values, 0.0)
+    values = xp.where(values > 16 * be.precision(centred.dtype).eps * values[0], values, 0.0)
     leftover = (0.0, 0.0)
-    if count < z.max_rank:
-        leftover = leftover_sums(z, products.apply, span, values, residuals, count, trace=1.0)
-    return Spectrum(values[:count], axes[:count, :], *leftover)
+    if count < be.total(centred.rank):
+        leftover = leftover_sums(centred, products.apply, span, values, residuals, count, trace=1.0)
+    return of_iteration(be, values[:count], axes[:count, :], leftover, **judged)

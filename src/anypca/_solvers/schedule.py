@@ -3,7 +3,6 @@
 import math
 
 from anypca._solvers.costs import Operator, eigh_cost
-from anypca._solvers.eigenpairs import Stalled
 
 
 class Schedule:
@@ -26,7 +25,8 @@ class Schedule:
         self.spent += self.operator.step_cost(self.block, used)
         return self.step >= self.next_check and (used > count or self.step % 4 == 0)
 
-    def record(self, error: float, used: int, count: int) -> None:
+    def record(self, error: float, used: int, count: int) -> bool:
+        """Note the result of a test, and tell whether going on is still the cheapest way."""
         operator, block = self.operator, self.block
         expected = operator.steps(count, block)
         left = max(1.0, expected - self.step)
@@ -40,6 +40,5 @@ class Schedule:
         to_finish = left * operator.step_cost(block, used)
         if count > used:
             to_finish = max(to_finish, operator.krylov_cost(count, block) - self.spent)
-        if to_finish > self.budget or self.spent > 1.5 * self.budget:
-            raise Stalled("the spectrum is too flat for it to finish sooner")
         self.next_check = self.step + self._wait(min(left, 0.5 * self.step + 1), used, count)
+        return to_finish <= self.budget and self.spent <= 1.5 * self.budget

@@ -1,14 +1,19 @@
-"""A finished decomposition in the data's own units, and the rules that every solver shares."""
+"""A finished decomposition in the data's own units."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from anypca._backends import Array
-from anypca._options import Options
-from anypca._centring.statistics import Count
+from anypca._backends import Array, Backend, DType
+from anypca._centring.operator import Centred
+from anypca._centring.statistics import Statistics
+from anypca._solvers.certificate import is_live
+from anypca._solvers.complement import Complement
+from anypca._solvers.eigenpairs import Eigenpairs
+from anypca._solvers.orthogonal import completed
+from anypca._solvers.plan import Plan
 
-#: Whole weights add null components as repeated rows would, but only up to this many in all.
-_MAX_PADDED = 1024
+ARRAYS = ("components", "deviations", "leftover", "leftover_dof", "column_mean", "column_std")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,8 @@ class Report:
         False only if ``missing="em"`` ran out of iterations.
     """
 
+    __module__ = "anypca"
+
     solver: str
     reason: str
     passes: int
@@ -36,35 +43,95 @@ class Report:
 
 
 class Solution(NamedTuple):
-    """The arrays of a model, before their signs are fixed."""
+    """The `ARRAYS` of a model, before their signs are fixed, and what their derivatives need."""
 
-    components: Array
-    deviations: Array
-    leftover: Array
-    leftover_dof: Array
-    column_mean: Array
-    column_std: Array
-    n_samples: int
-    divisor: float
+    arrays: dict[str, Array]
     report: Report
+    full_rank: bool
+    #: The other deviations and axes or, for each matrix, the means to do without them.
+    others: tuple[Array, Array] | list[Complement] | None
+    #: The precision that the decomposition needed.
+    dtype: DType = None
+    statistics: Statistics | None = None
 
 
-ARRAYS = ("components", "deviations", "leftover", "leftover_dof", "column_mean", "column_std")
+def in_data_units(
+    centred: Centred, pairs: Eigenpairs, plan: Plan, mean: Array, report: Report, full_rank: bool
+) -> Solution:
+    """Set null components to 0, give them axes, and undo the normalisation."""
+    be, xp, source, rank = centred.be, centred.be.xp, centred.source, centred.rank
+    values, axes, leftover, squares = pairs[:4]
+    count, largest = plan.n_components, values[..., :1]
+    if count is None:
+        count = min(values.shape[-1], max(1, int(be.total(rank))))
+    if not count:  # One component was found all the same, to know the spread of the rest.
+        leftover, squares = xp.where(rank > 1, leftover, 0.0) + largest, squares + largest**2
+    full_rank = full_rank and count <= values.shape[-1]
+    values, axes = _sized(be, values, count, -1), _sized(be, axes, count, -2)
+    others = xp.where(rank > count, rank - count, xp.inf)
+    real = leftover > source.promise.floor**2 * others * largest
+    live = None if full_rank else is_live(centred, values)
+    if live is not None:
+        values = xp.where(live, values, 0.0)
+        real = real & xp.all(live, axis=-1, keepdims=True)
+    if live is not None or not pairs.is_orthonormal:
+        axes = completed(be, axes, live)
+    spread = xp.where(real & (squares > 0), leftover * leftover / squares, 1.0)
+    arrays = {
+        # The NaN of a bad cell, which traced code cannot refuse, comes back in through `gain`.
+        "components": axes + be.cast(0 * centred.gain, axes.dtype)[..., None]
+        if source.traced
+        else axes,
+        "deviations": xp.sqrt(values) * centred.gain,
+        "leftover": (xp.sqrt(xp.where(real, leftover, 0.0)) * centred.gain)[..., 0],
+        "leftover_dof": xp.minimum(xp.where(spread > 1, spread, 1.0), others)[..., 0],
+        "column_mean": mean,
+        "column_std": centred.std,
+    }
+    rest: Any = None
+    if pairs.others is not None:
+        size = min(source.shape) - min(count or 1, *source.shape)
+        rest_values = xp.sqrt(xp.abs(_sized(be, pairs.others[0], size, -1))) * centred.gain
+        rest = (rest_values, _sized(be, pairs.others[1], size, -2))
+    elif plan.differentiated:
+        rest = [Complement(centred, values, xp.where(values[:, None] > 0, axes, 0.0))]
+    return Solution(arrays, report, full_rank, rest)
 
 
-def count_to_find(options: Options, count: Count, width: int) -> int:
-    """Return the most components that the model may have."""
-    most = options.count(count.n_samples, width)
-    if options.n_components == "mle" and count.n_samples < width:
-        raise ValueError(
-            "n_components='mle' is only supported if n_samples >= n_features; "
-            "n_components='threshold' works on wide data."
-        )
-    return (
-        most if isinstance(options.n_components, int) else min(most, max(count.rows, _MAX_PADDED))
+def _sized(be: Backend, x: Array, size: int, axis: int) -> Array:
+    """Cut an axis to this size, or pad it with zeros: there may be more components than rows."""
+    if x.shape[axis] >= size:
+        return x[..., :size] if axis == -1 else x[..., :size, :]
+    shape = list(x.shape)
+    shape[axis] = size - shape[axis]
+    return be.xp.concat([x, be.full(tuple(shape), 0.0, x.dtype)], axis=axis)
+
+
+def joined(be: Backend, parts: Sequence[Solution], stack: tuple[int, ...]) -> Solution:
+    """Return the solution of a stack from those of its pieces, each a matrix or several."""
+    xp, first = be.xp, parts[0]
+
+    def stacked(arrays: list[Array]) -> Array:
+        pairs = zip(arrays, parts, strict=True)
+        arrays = [
+            x if part.arrays["leftover"].ndim else xp.expand_dims(x, axis=0) for x, part in pairs
+        ]
+        whole = xp.concat(arrays) if len(arrays) > 1 else arrays[0]
+        return xp.reshape(whole, (*stack, *whole.shape[1:]))
+
+    every: list[Any] = [part.others for part in parts]
+    others: Any = None
+    if isinstance(first.others, tuple):
+        others = tuple(stacked(list(column)) for column in zip(*every, strict=True))
+    elif first.others is not None:
+        others = [complement for (complement,) in every]
+    # The report is that of the piece that took most, with the largest residual of all.
+    hardest = max(parts, key=lambda part: part.report.passes)
+    residuals = [part.report.residual for part in parts if part.report.residual is not None]
+    return Solution(
+        {name: stacked([part.arrays[name] for part in parts]) for name in ARRAYS},
+        replace(hardest.report, residual=max(residuals, default=None)),
+        all(part.full_rank for part in parts),
+        others,
+        be.wide if any(part.dtype == be.wide for part in parts) else first.dtype,
     )
-
-
-def is_above_floor(leftover: Any, largest: Any, floor: float, others: int) -> Any:
-    """Tell whether the `others` discarded components are more than null on average."""
-    return leftover > floor**2 * others * largest

@@ -1,17 +1,12 @@
 """The SVD solver: QR over the row blocks, then the SVD of the triangle. Nothing is squared."""
 
-import functools
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from anypca._backends import Array, Backend
-from anypca._options import Options
-from anypca._solvers.cross_product import from_all
-from anypca._solvers.orthogonal import shortened
-from anypca._solvers.eigenpairs import Spectrum, Wanted
 from anypca._data.base import Block, Walk
-from anypca._centring.operator import Centred
+from anypca._solvers.eigenpairs import Eigenpairs, Task, from_all
+from anypca._solvers.orthogonal import shortened
 
 
 @dataclass
@@ -23,18 +18,20 @@ class _Stacked:
 
     def __add__(self, other: "_Stacked") -> "_Stacked":
         parts = self.parts + other.parts
-        if sum(part.shape[0] for part in parts) > 2 * parts[0].shape[1]:
-            parts = [self.be.triangle(self.be.xp.concat(parts))]
+        if len(parts) > 1 and sum(part.shape[-2] for part in parts) > 2 * parts[0].shape[-1]:
+            parts = [self.be.qr(self.be.xp.concat(parts, axis=-2), triangle=True)]
         return _Stacked(self.be, parts)
 
 
-def solve(z: Centred, wanted: Wanted, options: Options) -> Spectrum:
-    be, explicit = z.be, z.centring.explicit
+def solve(task: Task) -> Eigenpairs:
+    centred, be, explicit = task.centred, task.centred.be, task.centred.blocks().explicit
 
     def visit(blocks: Iterable[Block]) -> _Stacked:
-        parts = (_Stacked(be, [shortened(be, explicit(block))]) for block in blocks)
-        return functools.reduce(operator.add, parts, _Stacked(be, []))
+        stacked = _Stacked(be, [])
+        for block in blocks:
+            stacked = stacked + _Stacked(be, [shortened(be, centred.finite(explicit(block)))])
+        return stacked
 
-    stacked = z.source.fold(visit, Walk(z.dtype, z.source.shape[1] ** 2, dense=True))
-    values, axes = be.svd(be.xp.concat(stacked.parts))
-    return from_all(z, values * values, axes, wanted)
+    walk = Walk(centred.dtype, centred.source.shape[1] ** 2, dense=True)
+    values, axes = be.svd(be.xp.concat(centred.source.fold(visit, walk).parts, axis=-2))
+    return from_all(task, values * values, axes)

@@ -1,8 +1,8 @@
 """NumPy, with SciPy's BLAS and LAPACK where they measure faster."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,12 +10,13 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from anypca._backends.base import MB, Array, Backend, CrossSum, DType, R, T
+from anypca._backends.base import MB, Backend, CrossSum
 from anypca._backends.cpu.lapack import leading_eigh
 from anypca._backends.cpu.subspace import leading_of_stack
 from anypca._backends.cpu.threads import CORES
 from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
-from anypca._accuracy import RUN
+from anypca._backends.place import Array, DType, as_row
+from anypca._backends.sparse import SparseFormat
 
 #: Below this, BLAS wakes no threads, so the thread limit need not be taken.
 _THREADED_CELLS = 2**10
@@ -26,8 +27,6 @@ _LARGE_WIDTH = 700
 _PANEL = 256
 #: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
 _BLAS_RUN = 2**16
-#: The cells in one call on a whole array, as Ctrl-C waits for its end.
-_SLAB = 2**24
 #: Multiplications that make a thread worth waking for one product.
 _WORK_PER_SHARE = 5 * 10**6
 
@@ -41,12 +40,12 @@ class InPlaceCrossSum(CrossSum):
         self.rows = 0
 
     def add(self, block: Array) -> None:
-        if CORES.sharing or block.shape[1] < _LARGE_WIDTH:
-            return self.add_product(block.T @ block)
+        if CORES.sharing or block.ndim > 2 or block.shape[1] < _LARGE_WIDTH:
+            return self.add_product(block.mT @ block)
         syrk = scipy.linalg.get_blas_funcs("syrk", (block,))
         operand, trans = (block, 1) if block.flags.f_contiguous else (block.T, 0)
         into = {} if self.triangle is None else {"c": self.triangle, "beta": 1, "overwrite_c": 1}
-        with self.backend.all_cores():
+        with CORES.all_cores():
             self.triangle = syrk(1.0, operand, trans=trans, **into)
         self.rows += block.shape[0]
         if self.rows >= _BLAS_RUN and block.dtype == np.float32:
@@ -73,17 +72,31 @@ def _split(rows: Array, parts: int) -> list[Array]:
     return [rows[start : start + step] for start in range(0, length, step)]
 
 
-def _in_slabs(write: Callable[[Array, Array], Any], x: Array, dtype: DType) -> Array:
-    """Return a new array like `x`, filled by ``write(out, rows)`` for some rows at a time."""
-    result, step = np.empty_like(x, dtype), max(1, _SLAB * x.shape[-2] // x.size)
-    for start in range(0, x.shape[-2], step):
-        CORES.stop_if_abandoned()
-        write(result[..., start : start + step, :], x[..., start : start + step, :])
-    return result
+def _reduction(reduce: Any) -> Callable[..., Any]:
+    return lambda x, axis=None, dtype=None, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 
 
-def _column_products(left: Array, right: Array) -> Array:
-    return np.einsum("...ij,...ij->...j", left, right)[..., None, :]
+def _lean_namespace() -> Any:
+    """Return NumPy without the wrappers that take longer than the work does on small data."""
+    xp = types.ModuleType("numpy")
+    ufuncs = {"sum": np.add, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
+    vars(xp).update(vars(np), **{name: _reduction(each.reduce) for name, each in ufuncs.items()})
+    vars(xp).update(astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy))
+    return xp
+
+
+class SciPyFormat(SparseFormat):
+    """SciPy's constructors would copy arrays that are slices of larger ones, so they get none."""
+
+    def matrix(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+        empty = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
+        empty.data, empty.indices, empty.indptr = values, columns, starts.astype(columns.dtype)
+        return empty
+
+    def transpose(self, matrix: Any) -> Any:
+        empty = scipy.sparse.csc_array(matrix.shape[::-1], dtype=matrix.dtype)
+        empty.data, empty.indices, empty.indptr = matrix.data, matrix.indices, matrix.indptr
+        return empty
 
 
 @contextmanager
@@ -96,10 +109,11 @@ class NumPyBackend(Backend):
     """NumPy arrays, and the host memory of other libraries."""
 
     best_block = 1 * MB
+    threads, sparse = CORES, SciPyFormat()
     is_plain = is_frozen = True
 
     def __init__(self) -> None:
-        super().__init__("numpy", np, "cpu", has_float64=True)
+        super().__init__("numpy", _lean_namespace(), "cpu", has_float64=True)
 
     def is_floating(self, dtype: DType) -> bool:
         return np.dtype(dtype).kind == "f"
@@ -109,11 +123,6 @@ class NumPyBackend(Backend):
 
     def working_dtype(self, dtype: DType) -> DType:
         return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
-
-    def cast(self, x: Array, dtype: DType) -> Array:
-        if x.dtype == dtype or x.size <= _SLAB or x.ndim < 2:
-            return x.astype(dtype, copy=False)
-        return _in_slabs(functools.partial(np.copyto, casting="unsafe"), x, dtype)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
         result = np.empty(shape, dtype)
@@ -133,67 +142,42 @@ class NumPyBackend(Backend):
             return x
         return np.ndarray(x.shape, x.dtype, x.tobytes())
 
-    def written(self, x: Array, index: Any, values: Array) -> Array:
-        x[index] = values
-        return x
-
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
 
-    def all_cores(self) -> AbstractContextManager[Any]:
-        return nullcontext() if CORES.sharing else CORES.claimed(lifters=1)
-
-    def one_core(self) -> AbstractContextManager[Any]:
-        return CORES.as_one_share()
-
-    def workers(self) -> int:
-        return CORES.workers()
-
-    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
-        return CORES.map(function, shares)
-
-    def stop_if_abandoned(self) -> None:
-        CORES.stop_if_abandoned()
-
     def shifted(self, block: Array, origin: Array) -> Array:
-        if block.size > _SLAB and block.shape[:-2] == origin.shape[:-2] and block.ndim > 1:
-            return _in_slabs(lambda out, rows: np.subtract(rows, origin, out), block, origin.dtype)
-        if block.ndim == 2 and block.size > _MANY_CELLS and block.flags.c_contiguous:
+        if (
+            block.ndim == origin.ndim + 1 == 2
+            and block.size > _MANY_CELLS
+            and block.flags.c_contiguous
+        ):
             # NumPy's inner loop runs along a row, so short rows are laid end to end.
             repeats = math.gcd(block.shape[0], 64)
             if block.shape[1] < 512 and repeats > 1:
                 joined = block.reshape(-1, repeats * block.shape[1])
                 flat = np.subtract(joined, np.tile(origin, repeats), dtype=origin.dtype)
                 return flat.reshape(block.shape)
-        return np.subtract(block, origin, dtype=origin.dtype)
+        return np.subtract(block, as_row(origin), dtype=origin.dtype)
 
-    # NumPy's wrappers of the next three take longer than the work does on small data.
+    def dots(self, left: Array, right: Array, axis: int) -> Array:
+        return np.einsum("...j,...j->..." if axis == -1 else "...ij,...ij->...j", left, right)
 
-    def all(self, flags: Array) -> bool:
-        return bool(np.count_nonzero(flags) == flags.size)
-
-    def take_along_rows(self, x: Array, indices: Array) -> Array:
-        if x.ndim > 2:
-            return super().take_along_rows(x, indices)
-        return x[np.arange(len(x))[:, None], indices]
-
-    def take_rows(self, x: Array, indices: Array) -> Array:
-        return x[indices]  # `take` would first copy all of a strided array.
-
-    def total(self, x: Array) -> float:
-        return float(np.add.reduce(x, axis=None))
+    def weighted_sums(self, weights: Array, x: Array) -> Array:
+        # Threads woken for a product would spin on while SciPy's multiply the next block.
+        by_blas = CORES.sharing or x.shape[-1] < _LARGE_WIDTH
+        return super().weighted_sums(weights, x) if by_blas else self.dots(weights, x, -2)
 
     def cross_sum(self) -> CrossSum:
         return InPlaceCrossSum(self)
 
     def add_outer(self, matrix: Array, left: Array, right: Array) -> Array:
-        if matrix.size < _MANY_CELLS or not matrix.flags.c_contiguous:
+        if matrix.size < _MANY_CELLS or matrix.ndim > 2 or not matrix.flags.c_contiguous:
             return super().add_outer(matrix, left, right)
         ger = scipy.linalg.get_blas_funcs("ger", (matrix,))
         return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
 
     def _cores_for(self, matrix: Array) -> AbstractContextManager[Any]:
-        return self.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else nullcontext()
+        return CORES.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else nullcontext()
 
     def product(self, left: Array, right: Array) -> Array:
         dense = type(left) is type(right) is np.ndarray and left.ndim == right.ndim == 2
@@ -202,46 +186,21 @@ class NumPyBackend(Backend):
         thin = min(left.shape[0], right.shape[1])
         tiled = 1 < thin <= MAX_THIN and left.dtype == right.dtype
         multiply = tiled_product if tiled and CORES.kernels in UNPACKED_KERNELS else np.matmul
-        workers = min(self.workers(), left.size * right.shape[1] // _WORK_PER_SHARE)
+        workers = min(CORES.workers(), left.size * right.shape[1] // _WORK_PER_SHARE)
         if workers < 2:
             return multiply(left, right)
         # The longest side is shared out.
         if left.shape[0] >= max(right.shape):
-            return np.vstack(self.map(lambda part: multiply(part, right), _split(left, workers)))
+            return np.vstack(CORES.map(lambda part: multiply(part, right), _split(left, workers)))
         if right.shape[1] >= right.shape[0]:
             parts = _split(right.T, workers)
-            return np.hstack(self.map(lambda part: multiply(left, part.T), parts))
+            return np.hstack(CORES.map(lambda part: multiply(left, part.T), parts))
         pairs = list(zip(_split(left.T, workers), _split(right, workers), strict=True))
-        return sum(self.map(lambda pair: multiply(pair[0].T, pair[1]), pairs))
-
-    def column_sums(self, weights: Array, x: Array) -> Array:
-        if CORES.sharing or x.shape[-1] < _LARGE_WIDTH:
-            return super().column_sums(weights, x)
-        # Threads woken for this would spin on while SciPy's multiply the next block.
-        return self.in_runs(_column_products, weights[:, None], x)
-
-    def column_squares(self, x: Array) -> Array:
-        return self.in_runs(lambda rows: _column_products(rows, rows), x)
-
-    def row_squares(self, x: Array) -> Array:
-        return np.einsum("...j,...j->...", x, x)
-
-    def cross(self, x: Array, other: Array | None = None) -> Array:
-        if other is not None:
-            return super().cross(x, other)
-        step = min(_BLAS_RUN, max(8 * RUN, _SLAB // x.shape[-1]))
-        if x.shape[-2] > step:
-            parts = (self.cross(x[..., at : at + step, :]) for at in range(0, x.shape[-2], step))
-            return functools.reduce(self.accumulate, parts, None)
-        workers = min(self.workers(), x.size * x.shape[-1] // (2 * _WORK_PER_SHARE))
-        if x.ndim > 2 or workers < 2 or x.shape[1] >= _LARGE_WIDTH:
-            with self._cores_for(x):
-                return x.mT @ x
-        return sum(self.map(lambda part: part.T @ part, _split(x, workers)))
+        return sum(CORES.map(lambda pair: multiply(pair[0].T, pair[1]), pairs))
 
     def _over_stack(self, decompose: Callable[[Array], Any], stack: Array) -> tuple[Array, Array]:
         flat = stack.reshape(-1, *stack.shape[-2:])
-        parts = self.map(decompose, _split(flat, self.workers()))
+        parts = CORES.map(decompose, _split(flat, CORES.workers()))
         values, vectors = (np.concatenate(column) for column in zip(*parts, strict=True))
         leading = stack.shape[:-2]
         return values.reshape(leading + values.shape[1:]), vectors.reshape(
@@ -262,9 +221,9 @@ class NumPyBackend(Backend):
         with self._cores_for(matrix):
             return super().svd(matrix)
 
-    def triangle(self, matrix: Array) -> Array:
+    def qr(self, matrix: Array, triangle: bool = False) -> Array:
         with self._cores_for(matrix):
-            return np.linalg.qr(matrix, mode="r")
+            return np.linalg.qr(matrix, mode="r") if triangle else np.linalg.qr(matrix)[0]
 
     def inverse_stack(self, stack: Array) -> Array:
         if stack.shape[-1] > 12:
@@ -283,20 +242,6 @@ class NumPyBackend(Backend):
         potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
         lower, failed = potrf(matrix, lower=1)
         return None if failed else trtri(lower, lower=1)[0]
-
-    def csr(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
-        empty = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
-        return _holding(empty, values, columns, starts.astype(columns.dtype))
-
-    def sparse_transpose(self, matrix: Any) -> Any:
-        empty = scipy.sparse.csc_array(matrix.shape[::-1], dtype=matrix.dtype)
-        return _holding(empty, matrix.data, matrix.indices, matrix.indptr)
-
-
-def _holding(matrix: Any, values: Array, indices: Array, starts: Array) -> Any:
-    # SciPy's constructors would copy arrays that are slices of larger ones.
-    matrix.data, matrix.indices, matrix.indptr = values, indices, starts
-    return matrix
 
 
 HOST = NumPyBackend()

@@ -9,15 +9,14 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-T = TypeVar("T")
-R = TypeVar("R")
+from anypca._backends.base import R, T, Threads
 
 _RETRY_SECONDS = 0.02
 
@@ -25,7 +24,7 @@ _sharing = ContextVar("sharing", default=False)
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
-class Cores:
+class Cores(Threads):
     """Hands the cores to our pool or to BLAS."""
 
     def __init__(self) -> None:
@@ -108,6 +107,9 @@ class Cores:
             self._lifters += lifters
             self._apply()
 
+    def all_cores(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.sharing else self.claimed(lifters=1)
+
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
         return self._workers if self._limited and not _sharing.get() else 1
@@ -128,7 +130,7 @@ class Cores:
         abandoned, others = threading.Event(), []
         token = _abandoned.set(abandoned)
         try:
-            with self.as_one_share():
+            with self.one_core():
                 for start in range(step, len(shares), step):
                     others.append(self._pool.submit(copy_context().run, run, start))
                 return run(0) + [result for future in others for result in future.result()]
@@ -144,7 +146,7 @@ class Cores:
             raise CancelledError
 
     @contextmanager
-    def as_one_share(self) -> Iterator[None]:
+    def one_core(self) -> Iterator[None]:
         token = _sharing.set(True)
         try:
             yield

@@ -1,0 +1,62 @@
+"""Torch's custom functions. They hold no mathematics: they say when the derivative rule runs."""
+
+from typing import Any
+
+import torch
+
+from anypca._backends.torch_precision import FULL_PRECISION
+
+
+class Deferred(torch.autograd.Function):
+    """Copies of constant arrays. The rule runs in the backward pass, to the order needed there."""
+
+    @staticmethod
+    def forward(ctx: Any, arrays: dict[str, Any], increments: Any, *inputs: Any) -> Any:
+        ctx.names, ctx.increments = list(arrays), increments
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(array.clone() for array in arrays.values())
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        used = {
+            name: each for name, each in zip(ctx.names, gradients, strict=True) if each is not None
+        }
+        needs, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
+        with torch.enable_grad(), FULL_PRECISION.held(ctx.saved_tensors[0].device):
+            # A view of its own keeps the rows' derivative apart from that of weights made of them.
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            zeros = ctx.increments(2 if again else 1, used, *inputs)
+            names = [name for name in used if zeros[name].requires_grad]
+            wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+            outputs, given = [zeros[name] for name in names], [used[name] for name in names]
+            found = iter(
+                torch.autograd.grad(outputs, wanted, given, create_graph=again, allow_unused=True)
+                if names
+                else [None] * len(wanted)
+            )
+        return None, None, *(next(found) if needed else None for needed in needs)
+
+
+class SymmetricMap(torch.autograd.Function):
+    """A symmetric linear function of constants, which is its own derivative in either mode."""
+
+    @staticmethod
+    def forward(function: Any, x: torch.Tensor) -> Any:
+        return function(x.detach())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.function = inputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return None, symmetric_map(ctx.function, gradient)
+
+    @staticmethod
+    def jvp(ctx: Any, _: Any, tangent: torch.Tensor) -> Any:
+        return symmetric_map(ctx.function, tangent)
+
+
+deferred: Any = Deferred.apply
+symmetric_map: Any = SymmetricMap.apply

@@ -1,0 +1,246 @@
+"""The one derivative rule: Newton steps on the invariant subspace equation ``C V = V (VᵀC V)``.
+
+Solvers see constants. Here the steps are taken again with live data, from the solution and with a
+frozen Jacobian. Each step has the value 0 and makes one more order of derivatives right. They are
+plain array calls, so they serve every mode of differentiation and every transform.
+`docs/mathematics.md` has the formulas.
+"""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from anypca._at_zero import safe_inverse
+from anypca._backends import Array, Backend, DType, as_row
+from anypca._data.base import Source
+from anypca._data.live import Live
+from anypca._data.weights import count_of
+from anypca._options import Options
+from anypca._solvers.solution import Solution
+
+#: A row of weight 0 still has a derivative for that weight, up to so many deviations from the mean.
+_FARTHEST_UNCOUNTED = 1e6
+
+
+def with_derivatives(
+    arrays: dict[str, Array],
+    solution: Solution,
+    source: Source,
+    options: Options,
+    home: Backend,
+    live: Live,
+) -> dict[str, Array]:
+    """Return a model's constant `arrays` as functions of the `live` rows and weights."""
+    deviations, weights = arrays["deviations"], live.weights
+    if weights is None and source.weights is not None:
+        weights = home.adopt(source.weights, source.be)
+    varying = {name: array for name, array in arrays.items() if name != "leftover_dof"}
+    root = deviations[..., None] * home.eye(deviations.shape[-1], deviations.dtype)
+    varying |= {"basis": arrays["components"], "root": root}
+    rule = functools.partial(_increments, solution, source.be, options, home, deviations.dtype)
+    return arrays | home.with_derivatives(varying, rule, live.rows, weights)
+
+
+def _increments(
+    solution: Solution,
+    solved_on: Backend,
+    options: Options,
+    home: Backend,
+    result_dtype: DType,
+    order: int,
+    needed: Collection[str],
+    x: Array,
+    weights: Array | None,
+) -> dict[str, Array]:
+    # A second derivative is taken outside any guard, where only the widest float is safe.
+    dtype = home.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
+    point = _Point(solution, solved_on, home, dtype, result_dtype)
+    data = _LiveData(point, options, x, weights)
+    zeros = {"column_mean": point.zero(data.offset)} if "column_mean" in needed else {}
+    if "column_std" in needed:
+        zeros["column_std"] = point.std * point.zero(data.relative_std())
+    if set(needed) - set(zeros):
+        zeros |= _of_eigenpairs(point, data, order, needed)
+    return {name: home.cast(zeros[name], result_dtype) for name in needed}
+
+
+class _Point:
+    """The solution as constants beside the live data, in units of its largest deviation."""
+
+    def __init__(
+        self, solution: Solution, solved_on: Backend, home: Backend, dtype: DType, result: DType
+    ) -> None:
+        xp = home.xp
+        self.be, self.solved_on, self.solution, self.dtype = home, solved_on, solution, dtype
+        self.tie = (home.precision(result).relative, solved_on.precision(solution.dtype).absolute)
+        names = ("components", "deviations", "leftover", "column_mean", "column_std")
+        self.axes, deviations, leftover, self.mean, self.std = (
+            self.here(solution.arrays[name]) for name in names
+        )
+        unit = deviations[..., :1] if deviations.shape[-1] else leftover[..., None]
+        self.unit = xp.where(unit > 0, unit, 1.0)
+        self.sizes, self.leftover = deviations / self.unit, leftover[..., None] / self.unit
+        #: 1 for each component that is not null. Null axes count among the others.
+        self.live = home.cast(self.sizes > 0, dtype)[..., None]
+        self.live_axes = self.without_nulls(self.axes)
+
+    def here(self, constant: Array) -> Array:
+        return self.be.cast(self.be.adopt(constant, self.solved_on), self.dtype)
+
+    def zero(self, x: Array) -> Array:
+        """Return 0, with the derivatives of `x`."""
+        return x - self.be.detach(x)
+
+    def without_nulls(self, rows: Array) -> Array:
+        return rows if self.solution.full_rank else rows * self.live
+
+    def inverse_gaps(self, others: Array) -> Array:
+        """Return 1 over the gap from each kept variance to each of these; 0 where they are tied."""
+        xp, kept, others = self.be.xp, self.sizes[..., None], others[..., None, :]
+        apart = xp.abs(kept - others) > self.tie[0] * xp.maximum(kept, others) + self.tie[1]
+        return safe_inverse(xp, xp.where(apart, (kept - others) * (kept + others), 0.0))
+
+    def solve_outside(self, residuals: Array) -> Array:
+        """Return the x outside the kept axes with ``(λ - C) x = r``, for each kept λ and row r."""
+        xp, others, axes = self.be.xp, self.solution.others, self.live_axes
+        if not isinstance(others, tuple):
+            return self.be.symmetric_map(self._by_iteration, residuals)
+        residuals = residuals - (residuals @ axes.mT) @ axes
+        sizes, other_axes = self.here(others[0]) / self.unit, self.here(others[1])
+        # Whatever the known axes do not span has the eigenvalue 0.
+        at_zero = safe_inverse(xp, self.sizes * self.sizes)[..., None]
+        along = (residuals @ other_axes.mT) * (self.inverse_gaps(sizes) - at_zero)
+        steps = self.without_nulls(residuals * at_zero + along @ other_axes)
+        return steps - (steps @ axes.mT) @ axes
+
+    def _by_iteration(self, residuals: Array) -> Array:
+        complements: Any = self.solution.others
+        be, rows = self.solved_on, self.solved_on.adopt(residuals, self.be)
+        rows = be.xp.reshape(rows, (len(complements), *rows.shape[-2:]))
+        steps = [each.solve(rows[index, ...]) for index, each in enumerate(complements)]
+        return self.be.adopt(be.xp.reshape(be.xp.stack(steps), residuals.shape), be)
+
+    def normalised(self, rows: Array) -> Array:
+        """Make rows orthonormal to the second order."""
+        return rows - 0.5 * self.zero(rows @ rows.mT) @ rows
+
+
+class _LiveData:
+    """The covariance C of the live rows, in the units of a `_Point`."""
+
+    def __init__(self, point: _Point, options: Options, x: Array, weights: Array | None) -> None:
+        be, xp, dtype, rows = point.be, point.be.xp, point.dtype, x.shape[-2]
+        self.point, self.center = point, options.center
+        varies = point.std > 0
+        #: Each column's deviation, or another length on its scale if it is constant.
+        self.spread = xp.where(varies, point.std, 1.0 if options.scale else point.unit)
+        cells = be.cast(x, dtype) - as_row(point.mean)
+        self.shares, self.correction = be.full((1, rows), 1 / rows, dtype), rows / (rows - 1)
+        if weights is not None:
+            weights = be.cast(weights, be.wide)
+            count = count_of(be, weights, rows, readable=False)
+            self.shares = be.cast(weights / count.weight, dtype)[None, :]
+            self.correction = be.cast(count.weight / count.dof, dtype)
+            near = xp.abs(be.detach(cells)) < _FARTHEST_UNCOUNTED * as_row(self.spread)
+            cells = xp.where((weights[:, None] > 0) | near, cells, 0.0)
+        self._offset = None
+        if options.missing != "raise":
+            seen = ~xp.isnan(x)
+            cells = xp.where(seen, cells, 0.0)
+            self._offset = (self.shares @ cells) / (self.shares @ be.cast(seen, dtype))
+            cells = xp.where(seen, cells, self._offset)
+        if options.scale:  # What a constant column holds beside its mean is rounding.
+            cells = cells - be.detach(cells) * as_row(be.cast(~varies, dtype))
+        self.cells, self._variance = cells, None
+        self.factor = 1 / point.unit
+        if options.scale:
+            self.factor = self.factor / self.spread / self.relative_std()
+
+    @property
+    def offset(self) -> Array:
+        """The mean, less that of the solution."""
+        if self._offset is None:
+            self._offset = self.shares @ self.cells
+        return self._offset[..., 0, :]
+
+    def variance(self) -> Array:
+        """Return each column's variance, in units of its `spread`."""
+        if self._variance is None:
+            per_spread = 1 / self.spread
+            squares = (self.shares @ (self.cells * as_row(per_spread)) ** 2)[..., 0, :]
+            self._variance = (squares - (self.offset * per_spread) ** 2) * self.correction
+        return self._variance
+
+    def relative_std(self) -> Array:
+        """Return 1, with the derivatives of each column's deviation over its value."""
+        xp, point = self.point.be.xp, self.point
+        return xp.sqrt(1 + xp.where(point.std > 0, point.zero(self.variance()), 0.0))
+
+    def _scaled_mean(self) -> Array:
+        return (self.point.mean + self.offset) * self.factor
+
+    def trace(self) -> Array:
+        squares = self.variance() * (self.spread * self.factor) ** 2
+        if not self.center:
+            squares = squares + self._scaled_mean() ** 2 * self.correction
+        return self.point.be.xp.sum(squares, axis=-1, keepdims=True)
+
+    def apply(self, axes: Array) -> Array:
+        """Return ``axes @ C``. Centring the scores centres both sides."""
+        scores = (axes * as_row(self.factor)) @ self.cells.mT
+        scores = (scores - scores @ self.shares.mT) * self.shares
+        product = (scores @ self.cells) * as_row(self.factor)
+        if not self.center:
+            mean = self._scaled_mean()[..., None, :]
+            product = product + (axes @ mean.mT) * mean
+        return product * self.correction
+
+
+def _of_eigenpairs(
+    point: _Point, data: _LiveData, order: int, needed: Collection[str]
+) -> dict[str, Array]:
+    be, xp, zero, sizes = point.be, point.be.xp, point.zero, point.sizes
+    identity, basis = be.eye(sizes.shape[-1], point.dtype), point.live_axes
+    for step in range(order):
+        product = data.apply(basis)
+        # The change of H = VᵀC V is stationary in V, so it is right to one order more than V.
+        change = product @ basis.mT
+        if step + 1 < order or "components" in needed or "basis" in needed:
+            basis = basis + point.solve_outside(zero(product - change @ basis))
+            basis = point.normalised(basis) if step + 1 < order else basis
+        change = zero(change + change.mT) / 2
+    if order > 1:  # A third derivative would be wrong, so this makes it NaN.
+        poison = xp.sum(xp.abs(change) ** 2.5, axis=(-2, -1), keepdims=True)
+        basis, change = basis + poison, change + poison
+    if not point.solution.full_rank:  # Null axes only stay orthogonal to the others.
+        nulls = point.axes * (1 - point.live)
+        basis = point.normalised(basis + nulls - zero(nulls @ basis.mT) @ basis)
+        change = change * point.live * point.live.mT
+    zeros, inner = {"basis": zero(basis)}, change + identity * (sizes * sizes)[..., None]
+
+    if "root" in needed:  # Sums of deviations are all that this divides by, so ties do no harm.
+        root = identity * sizes[..., None]
+        per_sum = safe_inverse(xp, sizes[..., None] + sizes[..., None, :])
+        for _ in range(order):
+            root = root + zero(inner - root @ root) * per_sum
+        zeros["root"] = zero(root) * point.unit[..., None]
+    if "leftover" in needed:
+        left = zero(data.trace()) - xp.linalg.trace(change)[..., None]
+        zeros["leftover"] = (_of_root(xp, point.leftover, left) * point.unit)[..., 0]
+
+    # The components are the basis, turned so that H is diagonal but for ties.
+    inverse_gaps = point.inverse_gaps(sizes)
+    turn = identity + change * inverse_gaps
+    if order > 1:
+        turn = point.normalised(turn)
+        change = zero(turn @ inner @ turn.mT)
+        turn = turn + (change * inverse_gaps) @ turn
+    zeros["components"] = zero(turn @ basis)
+    zeros["deviations"] = _of_root(xp, sizes, xp.linalg.diagonal(change)) * point.unit
+    return zeros
+
+
+def _of_root(xp: Any, size: Array, change: Array) -> Array:
+    """Return how `size` moves with this change of its square; not at all if it is 0."""
+    per_size = safe_inverse(xp, size)
+    return size * (xp.sqrt(1 + change * per_size * per_size) - 1)

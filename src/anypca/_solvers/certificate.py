@@ -1,0 +1,45 @@
+"""The one test of whether an attempt has kept the promise."""
+
+from enum import Enum
+
+from anypca._backends import Array
+from anypca._centring.operator import Centred
+from anypca._solvers.eigenpairs import Eigenpairs
+
+
+class Verdict(Enum):
+    """What the certificate says of an attempt."""
+
+    PASSED = "the promise is kept"
+    NULLS = "the promise is kept, and some components are null"
+    COARSE_SOLVER = "the products would do, but not their decomposition"
+    COARSE_PRODUCTS = "the products are too coarse"
+
+
+def is_live(centred: Centred, values: Array) -> Array:
+    """Tell which of the leading eigenvalues are not null."""
+    floor = centred.source.promise.floor
+    return _can_be_positive(centred, values) & (values > floor**2 * values[..., :1])
+
+
+def _can_be_positive(centred: Centred, values: Array) -> Array:
+    return centred.be.cast(centred.be.arange(values.shape[-1]), centred.be.wide) < centred.rank
+
+
+def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
+    """Judge all the matrices of an attempt, with one read if they pass and have full rank."""
+    be, promise, values = centred.be, centred.source.promise, pairs.values
+    largest, count = values[..., :1], values.shape[-1]
+    slack = promise.square_slack(values, largest)
+    exempt, whole = ~_can_be_positive(centred, values), centred.rank <= count
+
+    def holds(eps: float) -> Array:
+        sure = promise.trusts_leftover(pairs.leftover, pairs.leftover_error + eps)
+        return ((pairs.error + 2 * eps * largest <= slack) | exempt) & (sure | whole)
+
+    kept = holds(pairs.eps)
+    if be.all(kept & ~exempt & (values > promise.floor**2 * largest)):
+        return Verdict.PASSED
+    if be.all(kept):
+        return Verdict.NULLS
+    return Verdict.COARSE_SOLVER if be.all(holds(0.0)) else Verdict.COARSE_PRODUCTS
