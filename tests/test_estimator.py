@@ -256,6 +256,43 @@ def test_large_rows_are_found_again_but_not_kept_alive(monkeypatch):
     assert deleted.transform(other).shape == (5, 2)
 
 
+@pytest.mark.parametrize("copied", [0, 2**25])
+@pytest.mark.parametrize("library", ["pandas", "torch", "gradient"])
+def test_a_slice_of_a_table_or_tensor_is_found_again(monkeypatch, library, copied):
+    monkeypatch.setattr("anypca._resume.MAX_COPIED", copied)
+    X = decaying(60, 400)
+    if library == "pandas":
+        given = pytest.importorskip("pandas").DataFrame(X)
+    else:
+        given = pytest.importorskip("torch").tensor(X, requires_grad=library == "gradient")
+    pca = copy.copy(PCA(2).fit(given[:40])).partial_fit(given[40:])
+    assert_promise(pca.model_, X, one_pass=True)
+
+
+def test_an_edit_outside_the_components_is_noticed(monkeypatch):
+    monkeypatch.setattr("anypca._resume.MAX_COPIED", 0)
+    X = normal(40, 400) / np.arange(1, 401) ** 2
+    pca = PCA(2).fit(X)
+    X[:, -1] += 3 * (X[:, -1] - X[:, -1].mean())
+    with pytest.raises(ValueError, match="since been changed"):
+        pca.partial_fit(X)
+
+
+@pytest.mark.parametrize("copied", [0, 2**25])
+def test_after_its_file_is_closed(monkeypatch, tmp_path, copied):
+    monkeypatch.setattr("anypca._resume.MAX_COPIED", copied)
+    X = decaying(60, 250)
+    with pytest.importorskip("h5py").File(tmp_path / "rows", "w") as file:
+        stored = file.create_dataset("x", data=X[:40])
+        pca = PCA(2).fit(stored)
+    assert_same(pickle.loads(pickle.dumps(pca)).model_, pca.model_)
+    if copied:
+        assert_promise(pca.partial_fit(X[40:]).model_, X, one_pass=True)
+    else:
+        with pytest.raises(ValueError, match="no longer be read"):
+            pca.partial_fit(X[40:])
+
+
 def test_a_pickle_holds_no_rows_and_no_large_sums():
     narrow, wide = decaying(40, 200), decaying(40, 2000)
     stored = pickle.dumps(PCA(2).fit(narrow[:30]))

@@ -101,13 +101,6 @@ def test_backward_keeps_full_precision_under_autocast(xp):
     torch.testing.assert_close(gradient, expected)
 
 
-def test_a_second_derivative_is_refused(xp):
-    x = xp(normal(9, 4)).requires_grad_()
-    (gradient,) = torch.autograd.grad(projector(x)[0, 1], x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        gradient.square().sum().backward()
-
-
 @pytest.mark.parametrize("tracked", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_mixed_precision_keeps_the_promise_and_the_settings(xp, dtype, tracked):

@@ -37,14 +37,12 @@ def test_grad_with_dead_columns_matches_differences(xp):
     assert_allclose((gradient * step).sum(), (loss(X + step) - loss(X - step)) / 2, rtol=1e-3)
 
 
-def test_forward_mode_agrees_and_a_second_derivative_is_refused(xp):
+def test_forward_mode_agrees(xp):
     def loss(x):
         return (anypca.fit(x, 2, scale=True, whiten=True).transform(x) ** 3).sum()
 
     X = xp(normal(12, 4))
     assert_allclose(jax.jit(jax.jacfwd(loss))(X), jax.jit(jax.grad(loss))(X), atol=1e-3)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        jax.jit(jax.hessian(loss))(X)
 
 
 def test_every_product_asks_for_full_precision(xp):

@@ -118,6 +118,14 @@ def test_weights_are_matched_by_label(route):
         fit(table.set_axis([1, 2] * 6), weights.set_axis([2, 1] * 6))
 
 
+def test_xarray_weights_are_matched_by_their_coordinates():
+    xr, table = pytest.importorskip("xarray"), table_with(list("abc"))
+    weights = pd.Series(np.arange(12.0), table.index)
+    for given in (table, xr.DataArray(table)):
+        model = anypca.fit(given, 2, sample_weight=weights[::-1].to_xarray())
+        assert_same(model, anypca.fit(table, 2, sample_weight=weights))
+
+
 def test_batches_that_each_count_from_zero_are_not_matched_twice():
     batch = table_with(list("abc"), 5).reset_index(drop=True)
     with pytest.raises(ValueError, match="two batches"):

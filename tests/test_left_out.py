@@ -169,6 +169,12 @@ CONTAINERS = {
     "netCDF3": netcdf3,
     "netCDF3 masking": lambda path: netcdf3(path, maskandscale=True),
     "HDF5": as_hdf5,
+    "HDF5 fill": lambda path: (
+        pytest.importorskip("h5py").File(path, "w").create_dataset("x", data=MARKED, fillvalue=-999)
+    ),
+    "zarr text": lambda path: pytest.importorskip("zarr").create_array(
+        {}, data=MARKED, attributes={"_FillValue": "NaN", "missing_value": "-999"}
+    ),
     "zarr 2": lambda path: through_xarray(path, 2),
     "zarr 3": lambda path: through_xarray(path, 3),
     "undecoded xarray": lambda path: pytest.importorskip("xarray").DataArray(
@@ -232,7 +238,7 @@ def test_each_column_rounds_in_its_own_dtype():
     assert anypca.fit(shares_and_their_sum("float16"), scale=True).scale[3] == 1
 
 
-@pytest.mark.parametrize("route", ["covariance", "stack"])
+@pytest.mark.parametrize("route", ["covariance", "stack", "batches"])
 def test_one_real_step_among_many_rows_is_not_rounding(route):
     X = np.column_stack([normal(100_000), np.full(100_000, 1000.0)]).astype("float32")
     X[5, 1] += 0.0625

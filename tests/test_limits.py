@@ -61,6 +61,21 @@ def test_the_limit_is_the_same_for_every_solver_and_seed(dtype, n, d, k, power):
     assert max(limits) < 1.02 * min(limits)
 
 
+@pytest.mark.parametrize("spread", [0, 1e-7, 1e-4, 1e-2])
+@pytest.mark.parametrize(("d", "k"), [(3, 1), (10, 3), (10, 9), (40, 20)])
+def test_ties_across_the_cut(d, k, spread):
+    X = np.vstack([np.eye(d), -np.eye(d)] * 30) * (1 + spread * normal(d))
+    found = anypca.fit(X, k).outliers(X)
+    assert found.q.mean() < found.q_limit < 30 * found.q.mean()
+
+
+@pytest.mark.parametrize("low", [0, 1])
+def test_unequal_weights_count_as_fewer_rows(low):
+    variances = VARIANCES["k factors"](np.arange(1, 201), 10)
+    weights = np.random.default_rng(0).uniform(low, 1 + 4 * low, 60)
+    assert 0.02 < passing(60, variances, 10, 25, sample_weight=weights)[1] < 0.1
+
+
 def test_a_known_limit():
     X = (normal(3000, 2000) / np.arange(1, 2001)).astype("float32")
     assert anypca.fit(X, 3).outliers(X[:1]).q_limit == pytest.approx(0.514, rel=0.02)

@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import os
-import pkgutil
 import re
 import subprocess
 import sys
@@ -15,7 +14,7 @@ import anypca
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = ["anypca", *(f"anypca.{each.name}" for each in pkgutil.iter_modules(anypca.__path__))]
+MODULES = ["anypca", "anypca._fit", "anypca._model.model", "anypca.nn", "anypca.plot"]
 
 
 def need(*modules):
@@ -32,6 +31,14 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 def test_docstrings(name):
     need("torch", "matplotlib")
     assert not doctest.testmod(importlib.import_module(name)).failed
+
+
+@pytest.mark.parametrize("name", ["PCA", "PCAModel", "Moments"])
+def test_docstrings_of_classes(name):
+    found = doctest.DocTestFinder().find(getattr(anypca, name), module=False, globs={})
+    results = [doctest.DocTestRunner().run(each) for each in found]
+    assert sum(result.attempted for result in results) > 2
+    assert not any(result.failed for result in results)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

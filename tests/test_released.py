@@ -1,5 +1,6 @@
 """What release 0.1 stored opens whole."""
 
+import io
 import pickle
 from pathlib import Path
 
@@ -57,3 +58,29 @@ def test_pickles_with_tensors():
     merged = anypca.fit(stored["moments"] + anypca.Moments.of(x[8:]), 2)
     for model in (stored["model"], merged, stored["layer"].model):
         assert_allclose(model.explained_variance, expected.explained_variance, rtol=1e-6)
+
+
+class PublicOnly(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not (module.startswith("anypca") and "._" in f"{module}.{name}"), (module, name)
+        return super().find_class(module, name)
+
+
+def test_new_pickles_name_only_public_classes():
+    pd, torch = pytest.importorskip("pandas"), pytest.importorskip("torch")
+    table, layer = pd.DataFrame(X), anypca.nn.PCA(3, 2)
+    layer(torch.tensor(X))
+    objects = [anypca.fit(table, 2), anypca.Moments.of(table), layer, anypca.fit(X).report]
+    objects += [anypca.PCA(2).fit(table), anypca.PCA(2).partial_fit(torch.tensor(X))]
+    objects += [objects[0].summary(), objects[0].outliers(X)]
+    model, moments, layer, _, *estimators, _, _ = PublicOnly(
+        io.BytesIO(pickle.dumps(objects))
+    ).load()
+    for each in (model, anypca.fit(moments, 2), layer.model, *(pca.model_ for pca in estimators)):
+        assert_same(each, anypca.fit(X, 2), tol=1e-6)
+
+
+def test_a_newer_pickle_is_refused():
+    for stored in (anypca.fit(X), anypca.Moments.of(X)):
+        with pytest.raises(ValueError, match="Upgrade anypca"):
+            object.__new__(type(stored)).__setstate__(stored.__getstate__() | {"version": 9})

@@ -26,7 +26,7 @@ FEATURES = {
     "`sample_weight`": {"sample_weight": 1 + np.arange(60) % 3},
     '`missing="mean"`': {"missing": "mean"},
     '`missing="em"`': {"missing": "em"},
-    "`device`": {"device": np.zeros(0)},
+    "`device`": {"device": "cpu"},
     **{
         f'`solver="{name}"`': {"solver": name}
         for name in ("covariance", "gram", "krylov", "svd", "randomized")
@@ -80,10 +80,31 @@ def problem(*features):
 
 def assert_equal_fits(model, expected, options):
     tol = 1e-2 if options.get("missing") == "em" else 1e-7
-    model = model.to(np.zeros(0))
+    model, expected = model.to(np.zeros(0)), expected.to(np.zeros(0))
     for name in ("components", "explained_variance", "mean"):
         wanted = getattr(expected, name)
         assert_allclose(getattr(model, name).reshape(wanted.shape), wanted, atol=tol, rtol=tol)
+
+
+def took_effect(model, X, feature):
+    """Tell whether the option shows in the model, judged without another fit."""
+    ((name, value),) = FEATURES[feature].items()
+    if name == "device":
+        return isinstance(model.components, torch.Tensor)
+    model = model.to(np.zeros(0))
+    mean, scores = model.mean.ravel(), model.transform(X).reshape(60, -1)
+    if name == "n_components":
+        shares = np.cumsum(np.linalg.eigvalsh(np.cov(X.T))[::-1]) / np.trace(np.cov(X.T))
+        return model.n_components == (1 + np.sum(shares <= value) if value == 0.8 else 2)
+    checks = {
+        "center": lambda: not mean.any(),
+        "scale": lambda: np.allclose(model.scale, X.std(axis=0, ddof=1)),
+        "whiten": lambda: np.allclose(np.linalg.eigvalsh(np.cov(scores.T)), [0] * 6 + [1, 1]),
+        "sample_weight": lambda: np.allclose(mean, np.average(X, axis=0, weights=value)),
+        "missing": lambda: np.allclose(mean, np.nanmean(X, axis=0)) == (value == "mean"),
+        "solver": lambda: model.report.solver == value,
+    }
+    return checks[name]()
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -95,9 +116,9 @@ def test_input_with_feature(kind, feature):
         with pytest.raises(ValueError, match=word):
             INPUTS[kind](X, **options)
     else:
-        assert_equal_fits(
-            INPUTS[kind](X, **options), anypca.fit(X, **options | {"solver": "svd"}), options
-        )
+        model = INPUTS[kind](X, **options)
+        assert_equal_fits(model, anypca.fit(X, **options | {"solver": "svd"}), options)
+        assert took_effect(model, X, feature)
 
 
 @pytest.mark.parametrize("pair", list(itertools.combinations(FEATURES, 2)), ids=" ".join)
@@ -115,7 +136,7 @@ def test_two_features(pair):
         rows = np.repeat(X, options.get("sample_weight", 1), axis=0)
         model = anypca.fit(X, **options)
         assert_equal_fits(model, anypca.fit(rows, **plain), options)
-        assert np.isfinite(model.score_samples(X)).all()
+        assert np.isfinite(model.to(X).score_samples(X)).all()
 
 
 def table():

@@ -37,6 +37,8 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
+# Pickles name a class by its module, which must be one that stays.
+Outliers.__module__ = Summary.__module__ = __name__
 _pickles.register(Moments)
 
 

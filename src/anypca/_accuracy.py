@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 #: The most terms that are added one after another, before the sum joins a wider one.
 RUN = 512
 #: A column is constant only if no cell is farther from its mean than this many `Backend.grain`s.
-FARTHEST_GRAINS = 8
+FARTHEST_GRAINS = 2
 
 
 class Precision(NamedTuple):

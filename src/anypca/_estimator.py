@@ -1,6 +1,5 @@
 """`PCA`: scikit-learn's interface over `anypca.fit`. It holds no mathematics."""
 
-import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -257,10 +256,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Leave out rows, and sums that would dwarf the model, unless `partial_fit` was called."""
         state = dict(super().__getstate__())
         if "_rows" in state:
-            moments = None
+            rows, moments = state["_rows"], None
             if self.n_features_in_ <= _MAX_PICKLED_SUMS:
-                with contextlib.suppress(ValueError):
-                    moments = self._moments()
+                moments = rows.moments() if rows and rows.is_copy else self._fitted.moments
             state["_fitted"] = replace(self._fitted, moments=moments)
             del state["_rows"]
         if "_fitted" in state:
@@ -279,6 +277,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             refuse_newer(version, _STATE_VERSION, "PCA")
             state = state | {"_fitted": _Fitted(Options.from_plain(options), *results)}
         super().__setstate__(state)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))

@@ -135,7 +135,9 @@ def _pipeline(
         arrays["size"] = be.cast(size, source.dtype) * be.xp.ones_like(arrays["leftover_dof"])
     fields: dict[str, Any] = {"centered": bool(options.center), "scaled": bool(options.scale)}
     fields |= {"whiten": options.whiten, "missing": options.missing, "report": solution.report}
-    fields |= {"n_samples": count.n_samples, "divisor": count.dof if count.is_known else None}
+    fields |= {"n_samples": count.n_samples}
+    if count.is_known:
+        fields |= {"divisor": count.dof, "effective_rows": count.effective_rows}
     model = assemble(arrays | fields | {"feature_names": facts.names, "table_library": library})
     if isinstance(options.n_components, str):
         model = model.truncate(rank.by_rule(be, options, solution.arrays, count.n_samples))

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from anypca._backends import HOST, MB, backend_of
 from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
 from anypca._data.inputs import Input
-from anypca._data.recall import copied, recaller
+from anypca._data.recall import recaller
 from anypca._data.weights import checked_weights, in_row_order
 from anypca._model import PCAModel
 
@@ -23,8 +23,8 @@ class FittedRows:
     """The rows behind a model, for as long as they can be had."""
 
     def __init__(self, X: Any, given: Input, weights: Any, model: PCAModel) -> None:
-        self.model, self.copy = model, copied(given, MAX_COPIED)
-        self.recall = None if self.copy else recaller(X)
+        self.model = model
+        self.recall, self.is_copy = recaller(X, given, MAX_COPIED)
         weights = checked_weights(HOST, in_row_order(weights, given.index), given.shape[0])
         self.weights = None if weights is None else weights * 1
 
@@ -37,13 +37,16 @@ class FittedRows:
         return self
 
     def moments(self) -> Moments:
-        rows = self.recall() if self.recall else self.copy
+        rows = self.recall()
         if rows is None:
             refuse_to_add("are too large for it to copy, and have since been deleted")
-        found = moments_of(rows, self.weights, self.model.missing, patient=False)
-        if self.recall and not _describes(self.model, found):
+        try:
+            moments = moments_of(rows, self.weights, self.model.missing, patient=False)
+        except (OSError, RuntimeError, ValueError) as error:
+            refuse_to_add(f"can no longer be read ({error})")
+        if not (self.is_copy or _describes(self.model, moments)):
             refuse_to_add("are too large for it to copy, and have since been changed")
-        return found
+        return moments
 
 
 def refuse_to_add(cause: str) -> NoReturn:
@@ -72,5 +75,9 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
             squares = squares + found.count.weight * (axes @ found.offset) ** 2
         spread = xp.sqrt(xp.abs(squares) / found.count.dof)
         same_mean = xp.abs(found.offset * unit - mean) <= tol * (std + xp.abs(mean))
+        std_now = xp.sqrt(xp.abs(found.squares) / found.count.dof) * unit
+        same_mean = same_mean & (
+            xp.abs(std_now - std) <= tol * (std + xp.where(std > 0, 0.0, xp.abs(mean)))
+        )
         floor = math.sqrt(tol) * 1e-2 * xp.max(deviations) if model.n_components else 0.0
         return be.all(same_mean) and be.all(xp.abs(spread - deviations) <= tol * spread + floor)

@@ -8,6 +8,7 @@ import numpy as np
 
 from anypca import _pickles
 from anypca._backends import Array, Backend, backend_at, backend_of
+from anypca._centring.constants import reach_of
 from anypca._centring.measure import Request, measure
 from anypca._centring.statistics import Statistics
 from anypca._data import as_source
@@ -24,7 +25,7 @@ from anypca._options import check_choice, refuse_newer
 MAX_SQUARE = 16_384
 _MAX_WAITING = 256
 _STATE_VERSION = 1
-_SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links")
+_SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "reach")
 
 
 def _small_batch(width: int) -> int:
@@ -205,7 +206,8 @@ class Moments:
         be = self._be
         with be.guard(self.n_features * _small_batch(self.n_features)):
             waiting = _measure(
-                DenseSource(be, be.xp.concat(self._waiting), Facts(Passes())), self._gaps
+                DenseSource(be, be.xp.concat(self._waiting), Facts(Passes(), grain=self._grains())),
+                self._gaps,
             )
         merged: Statistics = add(self._summed, waiting)
         return merged
@@ -214,7 +216,9 @@ class Moments:
 def _measure(source: Source, gaps: bool) -> Statistics | None:
     # Nothing can be read again and the options are not yet known, so this is the careful way.
     request = Request(source.be.wide, scatter=True, gaps=gaps, each_column=True, final=True)
-    return measure(source, request)
+    sums = measure(source, request)
+    std = source.be.xp.sqrt(source.be.xp.abs(sums.squares) / sums.count.weight)
+    return replace(sums, reach=reach_of(source, sums, std))
 
 
 def moments_of(

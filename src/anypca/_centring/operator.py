@@ -4,17 +4,15 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from anypca._accuracy import FARTHEST_GRAINS
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, DType, as_row
 from anypca._centring.blocks import BlockCentring
+from anypca._centring.constants import only_rounding
 from anypca._centring.statistics import Statistics
 from anypca._data.base import COLUMNS, ROWS, Block, Source, Walk
-from anypca._data.cells import mapped, shifted, weighted
+from anypca._data.cells import mapped, weighted
 from anypca._data.faults import refuse_empty_columns
-from anypca._data.sums import add_cross, column_sums
+from anypca._data.sums import add_cross
 from anypca._options import Options
 
 
@@ -46,7 +44,7 @@ class Centred:
             if options.missing == "em":
                 std = std * xp.sqrt(count.weight / present)  # That of the observed cells.
         if options.scale:
-            std = xp.where(_only_rounding(source, statistics, std), 0.0, std)
+            std = xp.where(only_rounding(source, statistics, std), 0.0, std)
 
         sizes = std if self.center else xp.hypot(std, mean * (count.weight / count.dof) ** 0.5)
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
@@ -192,20 +190,3 @@ def _normalisation(
         sizes = sizes * factor
     norm = xp.sqrt(xp.sum(sizes * sizes, axis=-1, keepdims=True))
     return factor / xp.where(norm > 0, norm * statistics.count.dof**0.5, xp.inf), gain * norm
-
-
-def _only_rounding(source: Source, statistics: Statistics, std: Array) -> Array:
-    """Tell which columns vary by a few units in their last place. Scaling must not see that."""
-    be, xp, mean, grain = source.be, source.be.xp, statistics.mean, source.facts.grain
-    reach = xp.abs(mean) * (grain if type(grain) is float else be.from_numpy(np.asarray(grain)))
-    suspect = (std > 0) & (std <= reach)
-    if not (source.has_rows and (source.traced or bool(xp.any(suspect)))):
-        return suspect
-
-    # Among many rows, one real step has a small deviation too.
-    def far_cells(block: Block) -> tuple[Array]:
-        steps = xp.abs(shifted(be, block.data, mean, statistics.unit))
-        far = be.cast(steps > FARTHEST_GRAINS * as_row(reach), be.wide)
-        return (column_sums(be, block.row_weights(be, be.wide), far),)
-
-    return suspect & (source.sum(far_cells, Walk(be.wide, dense=True))[0] == 0)

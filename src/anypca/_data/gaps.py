@@ -1,6 +1,7 @@
 """The ways in which containers mark a missing cell, all turned into NaN."""
 
 import base64
+import numbers
 import sys
 from typing import Any
 
@@ -16,14 +17,15 @@ def markers_of(container: Any) -> list[Any]:
     """Return the values that a container declares to stand for missing cells."""
     attributes = getattr(container, "attrs", {})
     found: list[Any] = [attributes.get(name, getattr(container, name, None)) for name in _MARKING]
-    # In zarr stores, xarray keeps a float as text (format 3) or as the array's own fill (format 2).
-    if isinstance(found[0], str) and hasattr(container, "fill_value"):
-        found[0] = np.frombuffer(base64.b64decode(found[0]), "<f8")
-    if "_ARRAY_DIMENSIONS" in attributes:
-        found.append(getattr(container, "fill_value", None))
-    return [
-        value for each in found for value in np.ravel(each) if HOST.is_real(np.ravel(each).dtype)
-    ]
+    values = [value for each in found for value in np.ravel(each).tolist() if value is not None]
+    return [_number(value) if isinstance(value, str | bytes) else value for value in values]
+
+
+def _number(text: str | bytes) -> float:
+    try:
+        return float(text)
+    except ValueError:  # In zarr stores, xarray keeps a float as its bytes in base64.
+        return float(np.frombuffer(base64.b64decode(text), "<f8")[0])
 
 
 def with_nan(values: Any, markers: list[Any]) -> Array:
@@ -60,6 +62,10 @@ class Stored:
 
     def __init__(self, store: Any) -> None:
         self.store, self.markers = store, markers_of(store)
+        # What HDF5 and zarr give for unwritten cells is a gap, unless they were made of 0 or 1.
+        unwritten = getattr(store, "fillvalue", getattr(store, "fill_value", None))
+        if isinstance(unwritten, numbers.Real) and unwritten not in (0, 1):
+            self.markers.append(unwritten)
         self.shape, self.ndim = tuple(store.shape), len(store.shape)
         self.dtype, self.chunks = getattr(store, "dtype", None), getattr(store, "chunks", None)
         if hasattr(store, "dimensions"):  # netCDF readers unpack to another dtype than the file's.

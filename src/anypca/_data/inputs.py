@@ -26,7 +26,7 @@ class Input:
     dtype: DType
     names: Names | None = None
     table_library: str | None = None
-    #: A pandas table's row labels.
+    #: The labels of the rows, as a pandas index.
     index: Any = None
     #: The `Backend.grain` of each column of a table, if their dtypes differ.
     grains: Array | None = None
@@ -67,6 +67,8 @@ def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Inpu
         if X.ndim != 2 and hasattr(X.store, "dimensions"):  # Only a matrix is read in blocks.
             X, stored = X[...], False
     elif home is HOST and not sparse:
+        if is_a(X, "xarray", "DataArray") and X.ndim == 2:
+            return replace(open_input(_as_numpy(X)), index=X.indexes.get(X.dims[0]))
         X = _as_numpy(X)
     if not home.is_real(X.dtype):
         raise ValueError(

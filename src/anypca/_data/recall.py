@@ -1,5 +1,6 @@
 """Ways to come back to some data later, without keeping the user's array alive."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable
@@ -8,46 +9,55 @@ from typing import Any
 
 import numpy as np
 
+from anypca._backends import is_a
 from anypca._data.cells import Sparse
-from anypca._data.inputs import Input
+from anypca._data.inputs import Input, open_input
 
 
-def copied(given: Input, most_bytes: int) -> Input | None:
-    """Return a copy of data in memory, unless it is larger than this."""
+def recaller(X: Any, given: Input, most_bytes: int) -> tuple[Callable[[], Any], bool]:
+    """Return a function that gives the data or None, and whether it holds a copy of its own."""
     data, be = given.data, given.be
-    if given.kind not in ("array", "sparse"):
-        return None
     cell_bytes = be.precision(be.working_dtype(data.dtype)).bytes
-    if isinstance(data, Sparse):
-        parts = (data.values, data.columns, data.starts)
-        if (cell_bytes + 4) * data.values.shape[0] > most_bytes:
-            return None
-        values, columns, starts = (be.xp.asarray(part, copy=True) for part in parts)
-        return replace(given, data=Sparse(be, values, columns, starts, data.shape[1]))
-    if cell_bytes * math.prod(data.shape) > most_bytes:
-        return None
-    return replace(given, data=be.xp.asarray(be.detach(data[...]), copy=True))
+    if isinstance(data, Sparse) and (cell_bytes + 4) * data.values.shape[0] <= most_bytes:
+        values, columns, starts = (
+            be.xp.asarray(x, copy=True) for x in (data.values, data.columns, data.starts)
+        )
+        sparse = replace(given, data=Sparse(be, values, columns, starts, data.shape[1]))
+        return lambda: sparse, True
+    if not isinstance(data, Sparse) and cell_bytes * math.prod(data.shape) <= most_bytes:
+        if given.kind == "dask":
+            return lambda: X, False
+        copy = open_input(be.xp.asarray(be.detach(data[...]), copy=True))
+        dense = replace(given, data=copy.data, be=copy.be, kind="array")
+        return lambda: dense, True
+    # A slice such as ``X[:n]`` is gone after the call, but the memory that it views is not.
+    ways = [
+        _of_tensor(X) if is_a(X, "torch", "Tensor") and given.kind == "array" else _of_view(given)
+    ]
+    with contextlib.suppress(TypeError):  # Lists have no weak references.
+        ways.insert(0, weakref.ref(X))
+    return lambda: next((found for way in ways if (found := way()) is not None), None), False
 
 
-def recaller(X: Any) -> Callable[[], Any]:
-    """Return a function that gives `X` while its memory is in use elsewhere, and then None."""
-    owner = getattr(X, "base", None)
-    if type(X) in (np.ndarray, np.memmap) and isinstance(owner, np.ndarray):
-        # A slice such as ``X[:n]`` is gone after the call, but the array that it views is not.
-        alive, layout = weakref.ref(owner), X.__array_interface__
-        size = owner.nbytes
+def _of_tensor(x: Any) -> Callable[[], Any]:
+    alive, empty = weakref.ref(x.untyped_storage()), x.detach().new_empty(0)
+    layout = (x.storage_offset(), x.shape, x.stride())
+    return lambda: None if (storage := alive()) is None else empty.clone().set_(storage, *layout)
 
-        def view() -> Any:
-            whole = alive()
-            return (
-                None if whole is None or whole.nbytes != size else np.asarray(_View(whole, layout))
-            )
 
-        return view
-    try:
-        return weakref.ref(X)
-    except TypeError:  # Lists have no weak references.
+def _of_view(given: Input) -> Callable[[], Any]:
+    owner = getattr(given.data, "base", None)
+    if not isinstance(owner, np.ndarray):
         return lambda: None
+    alive, layout, size = weakref.ref(owner), given.data.__array_interface__, owner.nbytes
+    rest = replace(given, data=None)
+
+    def view() -> Input | None:
+        whole = alive()
+        moved = whole is None or whole.nbytes != size
+        return None if moved else replace(rest, data=np.asarray(_View(whole, layout)))
+
+    return view
 
 
 class _View:

@@ -33,6 +33,15 @@ class Count(NamedTuple):
     def n_samples(self) -> int:
         return max(self.rows, round(min(self.weight, 2.0**62))) if self.is_known else self.rows
 
+    @property
+    def effective_rows(self) -> float:
+        """The independent rows that are worth as much: Kish's count, unless weights are repeats."""
+        sums = (self.weight, self.weight * self.typical)
+        repeats = self.typical >= 1 and all(
+            abs(math.remainder(x, 1)) < 1e-6 for x in sums if x < math.inf
+        )
+        return float(self.weight if repeats else self.weight / self.typical)
+
     def merge(self, other: "Count") -> "Count":
         weight = self.weight + other.weight
         share = other.weight / weight if weight else 0.0
@@ -61,6 +70,12 @@ def places_of(index: Any, values: Any, name: str) -> Array:
 
 def in_row_order(values: Any, index: Any, name: str = "sample_weight") -> Any:
     """Return one value per row in the order of a table's `index`, if both have labels."""
+    if (
+        index is not None
+        and is_a(values, "xarray", "DataArray")
+        and values.ndim == len(values.indexes) == 1
+    ):
+        values = values.to_series()
     if index is None or not is_labelled(values) or len(values) != len(index):
         return values
     return values if values.index.equals(index) else values.iloc[places_of(index, values, name)]

@@ -107,7 +107,8 @@ def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float, floa
         raise ValueError(
             f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}."
         )
-    be, xp, n = backend_of(model.components), model._xp, model.n_samples
+    be, xp = backend_of(model.components), model._xp
+    n = max(2, round(min(model.effective_rows or model.n_samples, model.n_samples)))
     kept = be.to_numpy(model.deviations).astype(np.float64)
     kept, leftover = kept[kept > 0], float(be.detach(model.leftover))
     t2, q, directions = limits.t2_limit(len(kept), n, alpha), 0.0, 1.0

@@ -13,7 +13,7 @@ from anypca._solvers.solution import Report
 
 FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
-    *("feature_names", "table_library", "report", "divisor"),
+    *("feature_names", "table_library", "report", "divisor", "effective_rows"),
 )
 #: The arrays that only a model with derivatives has.
 LIVE = ("basis", "root", "size")
@@ -41,6 +41,8 @@ class ModelArrays:
     report: Report
     #: What the sums of squares were divided by: n - 1, or its like for weights. None if not known.
     divisor: float | None = None
+    #: See `Count.effective_rows`; None for `n_samples`.
+    effective_rows: float | None = None
     #: Equal to `components` and to the diagonal matrix of `deviations`, but with the derivatives of
     #: any basis of their span and of the root of the covariance in it. Those exist at ties too.
     basis: Array | None = None
@@ -53,11 +55,14 @@ class ModelArrays:
         return self if self.basis is None else replace(self, components=self.basis, basis=None)
 
     def _own_root(self) -> Array | None:
-        """Return `root` for `components`."""
+        """Return `root` for `components`, in the widest float: no guard reaches traced code."""
         if self.basis is None or self.root is None:
             return self.root
-        turn = self.components @ self.basis.mT
-        return turn @ self.root @ turn.mT
+        be = backend_of(self.components)
+        axes, basis, root = (be.cast(x, be.wide) for x in (self.components, self.basis, self.root))
+        turn = axes @ basis.mT
+        turn = turn - be.detach(turn) + be.eye(self.n_components, be.wide)
+        return be.cast(turn @ root @ turn.mT, self.root.dtype)
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:

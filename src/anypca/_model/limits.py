@@ -119,12 +119,11 @@ def _discarded_spectrum(fit: Fit) -> tuple[Array, Array]:
     """
     count = max(1, min(fit.spare, fit.n_features - len(fit.kept)))
     top = min(fit.kept[-1], 1.0)
-    mean = min(1 / (count * top), 1 - 1e-6)
+    mean = min(1 / (count * top), 1 - 1e-3)
     variance = max(count / fit.spread - 1, 1e-6) * mean**2
     concentration = max(mean * (1 - mean) / variance - 1, 1e-3)
     a, b, edges = mean * concentration, (1 - mean) * concentration, _edges(count)
-    masses = -np.diff(
-        scipy.special.betainc(a + 1, b, scipy.special.betaincinv(a, b, 1 - edges / count))
-    )
-    sizes = np.diff(edges)
-    return masses / sizes, sizes
+    sizes, bounds = np.diff(edges), scipy.special.betaincinv(a, b, 1 - edges / count)
+    # Where a group is narrower than rounding, its mass is lost but its bounds still place it.
+    means = -np.diff(scipy.special.betainc(a + 1, b, bounds)) / sizes
+    return np.clip(means, top * bounds[1:], top * bounds[:-1]), sizes

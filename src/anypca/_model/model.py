@@ -271,7 +271,7 @@ class PCAModel(ModelArrays):
         if dtype is not None and be.is_floating(dtype):
             with be.guard():
                 arrays = {name: be.cast(x, be.working_dtype(dtype)) for name, x in arrays.items()}
-        if owner.name != be.name:  # Derivatives do not pass between libraries.
+        if not be.tracks_gradient(arrays["components"], ever=True):
             arrays |= {"basis": None, "root": None}
         return self._with(**arrays)
 

@@ -106,7 +106,7 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
     if header.get("format") != FORMAT:
         raise _Unusable("it is not a model saved by anypca")
     if header["version"] == 1:
-        header |= {"version": 2, "divisor": None, "feature_levels": []}
+        header |= {"version": 2, "divisor": None, "effective_rows": None, "feature_levels": []}
     if header["version"] != VERSION:
         raise _Unusable(
             f"it has format version {header['version']}, and this anypca reads up to {VERSION}; "
@@ -129,8 +129,12 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
         names = fields["feature_names"] = Labels.of(map(decoded, names), levels)
         if len(names) != width or len(set(names)) != width:
             raise _Unusable("its column names are damaged")
-    divisor = 1.0 if fields["divisor"] is None else fields["divisor"]
-    if not is_whole(fields["n_samples"]) or fields["n_samples"] < 2 or not divisor > 0:
+    sizes = [fields[name] for name in ("divisor", "effective_rows") if fields[name] is not None]
+    if (
+        not is_whole(fields["n_samples"])
+        or fields["n_samples"] < 2
+        or not min(sizes, default=1) > 0
+    ):
         raise _Unusable("its count of samples is damaged")
     if library not in ("pandas", "polars", "pyarrow") or not importlib.util.find_spec(library):
         fields["table_library"] = None
