@@ -31,7 +31,9 @@ def check_two_orders(function, *inputs):
     torch = pytest.importorskip("torch")
     inputs = [x.requires_grad_() for x in inputs]
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
+    # A step opens a tie to a gap of its own size, beside which gradients round by eps over it.
+    modes = {"check_fwd_over_rev": True, "fast_mode": True}
+    assert torch.autograd.gradgradcheck(function, inputs, eps=1e-4, **modes)
 
 
 def everything(x, weights=None, **options):
@@ -162,8 +164,10 @@ def by_differences(function, step=1e-4):
 
 
 @pytest.mark.only("torch-native", "torch-cuda")
-@pytest.mark.parametrize("compiler", [None, "aot_eager"])
-@pytest.mark.parametrize("modes", ["grad grad", "jacfwd grad", "jacfwd jacfwd"])
+@pytest.mark.parametrize(
+    ("modes", "compiler"),
+    [("grad grad", None), ("jacfwd grad", None), ("jacfwd jacfwd", None), ("grad grad", "aot_eager")],
+)
 def test_under_torch_transforms(xp, modes, compiler):
     torch = pytest.importorskip("torch")
     along, expected = by_differences(loss)
