@@ -166,7 +166,12 @@ def by_differences(function, step=1e-4):
 @pytest.mark.only("torch-native", "torch-cuda")
 @pytest.mark.parametrize(
     ("modes", "compiler"),
-    [("grad grad", None), ("jacfwd grad", None), ("jacfwd jacfwd", None), ("grad grad", "aot_eager")],
+    [
+        ("grad grad", None),
+        ("jacfwd grad", None),
+        ("jacfwd jacfwd", None),
+        ("grad grad", "aot_eager"),
+    ],
 )
 def test_under_torch_transforms(xp, modes, compiler):
     torch = pytest.importorskip("torch")

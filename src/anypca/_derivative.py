@@ -102,9 +102,13 @@ class _Point:
 
     def solve_outside(self, residuals: Array) -> Array:
         """Return the x outside the kept axes with ``(λ - C) x = r``, for each kept λ and row r."""
-        xp, others, axes = self.be.xp, self.solution.others, self.live_axes
-        if not isinstance(others, tuple):
-            return self.be.symmetric_map(self._by_iteration, residuals)
+        direct = isinstance(self.solution.others, tuple)
+        solve = self._in_eigenbasis if direct else self._by_iteration
+        return self.be.symmetric_map(solve, residuals, reads=not direct)
+
+    def _in_eigenbasis(self, residuals: Array) -> Array:
+        others: Any = self.solution.others
+        xp, axes = self.be.xp, self.live_axes
         residuals = residuals - (residuals @ axes.mT) @ axes
         sizes, other_axes = self.here(others[0]) / self.unit, self.here(others[1])
         # Whatever the known axes do not span has the eigenvalue 0.
@@ -206,7 +210,8 @@ def _of_eigenpairs(
         # The change of H = VᵀC V is stationary in V, so it is right to one order more than V.
         change = product @ basis.mT
         if step + 1 < order or "components" in needed or "basis" in needed:
-            basis = basis + point.solve_outside(zero(product - change @ basis))
+            # At first the basis is constant, and what lies along it is dropped by the solve.
+            basis = basis + point.solve_outside(zero(product - change @ basis if step else product))
             basis = point.normalised(basis) if step + 1 < order else basis
         change = zero(change + change.mT) / 2
     if order > 1:  # A third derivative would be wrong, so this makes it NaN.
@@ -236,7 +241,8 @@ def _of_eigenpairs(
         change = zero(turn @ inner @ turn.mT)
         turn = turn + (change * inverse_gaps) @ turn
     zeros["components"] = zero(turn @ basis)
-    zeros["deviations"] = _of_root(xp, sizes, xp.linalg.diagonal(change)) * point.unit
+    if "deviations" in needed:
+        zeros["deviations"] = _of_root(xp, sizes, xp.linalg.diagonal(change)) * point.unit
     return zeros
 
 

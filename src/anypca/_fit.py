@@ -122,9 +122,9 @@ def _pipeline(
     solution = _solvers.solve(source, options, home if live else None, resumable)
     axes, tie = solution.arrays["components"], be.precision(source.dtype).sign_tie
     solution.arrays["components"] = rank.with_fixed_signs(be, axes, tie)
-    arrays = {name: be.cast(x, source.dtype) for name, x in solution.arrays.items()}
-    if home is not be:
-        arrays = {name: home.adopt(x, be) for name, x in arrays.items()}
+    arrays = solution.arrays
+    if home is not be or source.dtype != be.wide:
+        arrays = {name: home.adopt(be.cast(x, source.dtype), be) for name, x in arrays.items()}
     if live:
         with home.guard():
             arrays = with_derivatives(arrays, solution, source, options, home, live)

@@ -11,6 +11,7 @@ NComponents: TypeAlias = int | float | Literal["mle", "threshold"] | None
 Whiten: TypeAlias = bool | Literal["zca"]
 
 SOLVERS = ("auto", "covariance", "gram", "krylov", "svd", "randomized")
+_CHOSEN = (str, bool, np.bool_)
 
 
 class Sketch(NamedTuple):
@@ -32,7 +33,7 @@ def check_whole(name: str, value: Any, least: int = 0) -> int:
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, (str, bool, np.bool_)) or value not in choices:
+    if not isinstance(value, _CHOSEN) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
 

@@ -154,9 +154,12 @@ class Backend(Place):
         zeros = increments(2, arrays, x, weights)
         return {name: array + zeros[name] for name, array in arrays.items()}
 
-    def symmetric_map(self, function: Callable[[Array], Array], x: Array) -> Array:
-        """Apply a symmetric linear `function`, which must see constants, with its derivatives."""
-        return function(x)
+    def symmetric_map(self, function: Callable[[Array], Array], zeros: Array, reads: bool) -> Array:
+        """Apply a symmetric linear `function` to the derivatives of `zeros`.
+
+        If it `reads` values, it must be given constants.
+        """
+        return function(zeros)
 
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         """Let a class pass through the library's function transforms."""

@@ -54,13 +54,16 @@ class JaxBackend(Backend):
     def detach(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
-    def symmetric_map(self, function: Callable[[Array], Array], x: Array) -> Array:
+    def symmetric_map(self, function: Callable[[Array], Array], zeros: Array, reads: bool) -> Array:
+        if not reads:
+            return function(zeros)
+
         def called(_: Any, rows: Array) -> Array:
             like = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
             return jax.pure_callback(function, like, rows, vmap_method="sequential")
 
         # The first argument serves only for derivatives of the map itself, which has none.
-        return jax.lax.custom_linear_solve(lambda rows: rows, x, called, symmetric=True)
+        return jax.lax.custom_linear_solve(lambda rows: rows, zeros, called, symmetric=True)
 
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         with _registering:

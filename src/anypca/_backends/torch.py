@@ -144,8 +144,9 @@ class TorchBackend(Backend):
             zip(arrays, torch_autograd.deferred(arrays, increments, x, weights), strict=True)
         )
 
-    def symmetric_map(self, function: Callable[[Array], Array], x: Array) -> Array:
-        return torch_autograd.symmetric_map(function, x)
+    def symmetric_map(self, function: Callable[[Array], Array], zeros: Array, reads: bool) -> Array:
+        traced = self.is_traced(zeros)
+        return function(zeros) if traced else torch_autograd.symmetric_map(function, zeros, True)
 
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         if not torch.compiler.is_compiling():

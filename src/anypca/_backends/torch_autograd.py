@@ -42,8 +42,8 @@ class SymmetricMap(torch.autograd.Function):
     """A symmetric linear function of constants, which is its own derivative in either mode."""
 
     @staticmethod
-    def forward(function: Any, x: torch.Tensor) -> Any:
-        return function(x.detach())
+    def forward(function: Any, x: torch.Tensor, is_zero: bool) -> Any:
+        return torch.zeros_like(x) if is_zero else function(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -51,11 +51,11 @@ class SymmetricMap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return None, symmetric_map(ctx.function, gradient)
+        return None, symmetric_map(ctx.function, gradient, False), None
 
     @staticmethod
-    def jvp(ctx: Any, _: Any, tangent: torch.Tensor) -> Any:
-        return symmetric_map(ctx.function, tangent)
+    def jvp(ctx: Any, _: Any, tangent: torch.Tensor, __: Any) -> Any:
+        return symmetric_map(ctx.function, tangent, False)
 
 
 deferred: Any = Deferred.apply

@@ -109,7 +109,8 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
         steps, weight = xp.where(counted, sample - as_row(anchor), 0.0), xp.sum(shares, axis=-2)
         mean = be.cast(xp.sum(shares * steps, axis=-2) / xp.where(weight > 0, weight, 1.0), dtype)
     else:
-        anchor, steps = sample[..., 0, :], sample - sample[..., :1, :]
+        anchor = sample[..., 0, :]
+        steps = sample - as_row(anchor)
         mean = be.full((sample.shape[-2],), 1 / sample.shape[-2], dtype) @ steps
     if request.scatter and rows > RUN:
         # Equal columns would round alike, and a contrast of many would add their errors up.

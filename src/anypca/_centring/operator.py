@@ -50,7 +50,7 @@ class Centred:
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
         self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options)
         #: No more singular values than this can be above 0.
-        varying = xp.sum(be.cast(sizes > 0, be.wide), axis=-1, keepdims=True)
+        varying = xp.sum(xp.astype(sizes > 0, be.wide), axis=-1, keepdims=True)
         self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
         unit = statistics.unit
         self.mean, self.std = (mean, std) if unit is None else (mean * unit, std * unit)

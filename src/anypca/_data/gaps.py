@@ -44,7 +44,7 @@ def with_nan(values: Any, markers: list[Any]) -> Array:
             )
     if gaps is np.ma.nomask or not gaps.any():
         return array
-    missing = HOST.working_dtype(array.dtype)(np.nan)
+    missing = HOST.working_dtype(array.dtype).type(np.nan)
     return np.where(gaps, missing, array.astype(missing.dtype, copy=False))
 
 

@@ -15,7 +15,8 @@ class Live(NamedTuple):
 
 def opened_apart(X: Any, weights: Any, target: Backend | None) -> tuple[Input, Any, Live | None]:
     """Return the opened input and the weights as constants, and what is live, if anything is."""
-    given, owner = open_input(X), backend_of(weights)
+    given = open_input(X)
+    owner = given.be if weights is None else backend_of(weights)
     live_weights = weights is not None and owner.tracks_gradient(weights)
     if not (live_weights or (given.kind == "array" and given.be.tracks_gradient(given.data))):
         return given, weights, None

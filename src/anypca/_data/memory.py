@@ -14,6 +14,8 @@ from anypca._data.weights import Count
 _RESULT_BUDGET = 48 * MB
 #: Operations that make a thread worth waking.
 _WORK_PER_THREAD = 3e7
+#: So few cells are one block on any device.
+_ONE_BLOCK = 2**10
 #: Sparse products add up row by row, which float32 can only do for so long.
 SPARSE_BLOCK_ROWS = 2**16
 
@@ -93,7 +95,8 @@ class DenseSource(Resident):
 
     def fold(self, visit: Visit, walk: Walk) -> Any:
         length, width = self.shape[walk.axis], self.shape[1 - walk.axis]
-        if self.traced or self.stack:  # A compiler cuts up the work itself, and `matrices` a stack.
+        # A compiler cuts up the work itself, and `matrices` cuts up a stack.
+        if self.traced or self.stack or self.cells <= _ONE_BLOCK:
             whole = self.block(self.data, slice(0, length), walk.axis)
             return self.share_out(visit, [[whole]], walk, blas=False)
         workers = self.workers(length * width, walk)

@@ -36,6 +36,8 @@ class Count(NamedTuple):
     @property
     def effective_rows(self) -> float:
         """The independent rows that are worth as much: Kish's count, unless weights are repeats."""
+        if self.typical == 1:
+            return float(self.weight)
         sums = (self.weight, self.weight * self.typical)
         repeats = self.typical >= 1 and all(
             abs(math.remainder(x, 1)) < 1e-6 for x in sums if x < math.inf
@@ -127,12 +129,12 @@ def count_of(be: Backend, weights: Array | None, rows: int, readable: bool = Tru
 
 def counted(be: Backend, weights: Any, rows: int, traced: bool) -> tuple[Array | None, Count]:
     """Return the checked weights and their count, which under a trace is taken where they lie."""
-    owner = backend_of(weights) if traced and weights is not None else be
+    if weights is None:
+        return None, count_of(be, None, rows)
+    owner = backend_of(weights) if traced else be
     weights = checked_weights(owner, weights, rows)
-    count = count_of(
-        owner, weights, rows, weights is None or not (traced and owner.is_traced(weights))
-    )
-    return None if weights is None else be.adopt(weights, owner), count
+    count = count_of(owner, weights, rows, not (traced and owner.is_traced(weights)))
+    return be.adopt(weights, owner), count
 
 
 def divisor_of(weights: Any) -> float:

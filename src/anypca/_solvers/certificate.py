@@ -11,7 +11,7 @@ class Verdict(Enum):
     """What the certificate says of an attempt."""
 
     PASSED = "the promise is kept"
-    NULLS = "the promise is kept, and some components are null"
+    NULLS = "the promise is kept, but some components may be null"
     COARSE_SOLVER = "the products would do, but not their decomposition"
     COARSE_PRODUCTS = "the products are too coarse"
 
@@ -30,16 +30,17 @@ def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
     """Judge all the matrices of an attempt, with one read if they pass and have full rank."""
     be, promise, values = centred.be, centred.source.promise, pairs.values
     largest, count = values[..., :1], values.shape[-1]
-    slack = promise.square_slack(values, largest)
-    exempt, whole = ~_can_be_positive(centred, values), centred.rank <= count
+    whole, floor = centred.rank <= count, promise.floor**2 * largest
 
-    def holds(eps: float) -> Array:
+    def holds(eps: float, slack: Array) -> Array:
         sure = promise.trusts_leftover(pairs.leftover, pairs.leftover_error + eps)
-        return ((pairs.error + 2 * eps * largest <= slack) | exempt) & (sure | whole)
+        return (pairs.error + 2 * eps * largest <= slack) & (sure | whole)
 
-    kept = holds(pairs.eps)
-    if be.all(kept & ~exempt & (values > promise.floor**2 * largest)):
+    # Most attempts are within the relative part of the promise alone, far above the floor.
+    if be.all(holds(pairs.eps, 2 * promise.relative * values - floor) & (centred.rank >= count)):
         return Verdict.PASSED
-    if be.all(kept):
+    slack = promise.square_slack(values, largest)
+    slack = be.xp.where(_can_be_positive(centred, values), slack, be.xp.inf)
+    if be.all(holds(pairs.eps, slack)):
         return Verdict.NULLS
-    return Verdict.COARSE_SOLVER if be.all(holds(0.0)) else Verdict.COARSE_PRODUCTS
+    return Verdict.COARSE_SOLVER if be.all(holds(0.0, slack)) else Verdict.COARSE_PRODUCTS

@@ -64,19 +64,23 @@ def _decomposed(task: Task, axis: int) -> Eigenpairs:
     values, vectors, rest = every[..., :count], rows[..., :count, :], every[..., count:]
     diagonal, entry_error = xp.linalg.diagonal(matrix), centred.entry_error(axis)
     # An entry's rounding is relative to its own two columns, not to the whole matrix.
-    reach = ((vectors * vectors) @ be.cast(diagonal, dtype)[..., None])[..., 0]
+    reach = (vectors * vectors) @ be.cast(diagonal, dtype)[..., None]
     return Eigenpairs(
         values,
         vectors,
-        xp.sum(diagonal, axis=-1, keepdims=True) - xp.sum(values, axis=-1, keepdims=True),
+        _total(be, rest) if whole else _total(be, diagonal) - _total(be, values),
         _squares(be, rest) if whole else _leftover_squares(be, matrix, values, vectors),
-        entry_error * be.cast(reach, be.wide),
+        entry_error * be.cast(reach[..., 0], be.wide),
         entry_error * xp.sqrt(_squares(be, diagonal)),
         be.precision(dtype).eps,
         residual,
         others=(rest, rows[..., count:, :]) if task.complete else None,
         formed=(matrix, every, rows) if whole and task.wide else (matrix, None, None),
     )
+
+
+def _total(be: Backend, x: Array) -> Array:
+    return be.xp.sum(x, axis=-1, keepdims=True)
 
 
 def _squares(be: Backend, x: Array) -> Array:

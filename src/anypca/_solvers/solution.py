@@ -68,23 +68,24 @@ def in_data_units(
         leftover, squares = xp.where(rank > 1, leftover, 0.0) + largest, squares + largest**2
     full_rank = full_rank and count <= values.shape[-1]
     values, axes = _sized(be, values, count, -1), _sized(be, axes, count, -2)
-    others = xp.where(rank > count, rank - count, xp.inf)
-    real = leftover > source.promise.floor**2 * others * largest
+    others = rank - count
+    real = (leftover > source.promise.floor**2 * others * largest) & (others > 0)
     live = None if full_rank else is_live(centred, values)
     if live is not None:
         values = xp.where(live, values, 0.0)
         real = real & xp.all(live, axis=-1, keepdims=True)
     if live is not None or not pairs.is_orthonormal:
         axes = completed(be, axes, live)
-    spread = xp.where(real & (squares > 0), leftover * leftover / squares, 1.0)
+    leftover = xp.where(real, leftover, 0.0)
+    spread = xp.minimum(leftover * leftover / squares, others)
     arrays = {
         # The NaN of a bad cell, which traced code cannot refuse, comes back in through `gain`.
         "components": axes + be.cast(0 * centred.gain, axes.dtype)[..., None]
         if source.traced
         else axes,
         "deviations": xp.sqrt(values) * centred.gain,
-        "leftover": (xp.sqrt(xp.where(real, leftover, 0.0)) * centred.gain)[..., 0],
-        "leftover_dof": xp.minimum(xp.where(spread > 1, spread, 1.0), others)[..., 0],
+        "leftover": (xp.sqrt(leftover) * centred.gain)[..., 0],
+        "leftover_dof": xp.where(spread > 1, spread, 1.0)[..., 0],
         "column_mean": mean,
         "column_std": centred.std,
     }
@@ -100,7 +101,9 @@ def in_data_units(
 
 def _sized(be: Backend, x: Array, size: int, axis: int) -> Array:
     """Cut an axis to this size, or pad it with zeros: there may be more components than rows."""
-    if x.shape[axis] >= size:
+    if x.shape[axis] == size:
+        return x
+    if x.shape[axis] > size:
         return x[..., :size] if axis == -1 else x[..., :size, :]
     shape = list(x.shape)
     shape[axis] = size - shape[axis]

@@ -1,7 +1,7 @@
 """NumPy, with SciPy's BLAS and LAPACK where they measure faster."""
 
+import functools
 import math
-import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +12,7 @@ import scipy.sparse
 
 from anypca._backends.base import MB, Backend, CrossSum
 from anypca._backends.cpu.lapack import leading_eigh
+from anypca._backends.cpu.lean import LEAN_NUMPY
 from anypca._backends.cpu.subspace import leading_of_stack
 from anypca._backends.cpu.threads import CORES
 from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
@@ -25,6 +26,7 @@ _MANY_CELLS = 2**14
 #: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
 _LARGE_WIDTH = 700
 _PANEL = 256
+_AS_IT_IS = nullcontext()
 #: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
 _BLAS_RUN = 2**16
 #: Multiplications that make a thread worth waking for one product.
@@ -72,19 +74,6 @@ def _split(rows: Array, parts: int) -> list[Array]:
     return [rows[start : start + step] for start in range(0, length, step)]
 
 
-def _reduction(reduce: Any) -> Callable[..., Any]:
-    return lambda x, axis=None, dtype=None, keepdims=False: reduce(x, axis, dtype, None, keepdims)
-
-
-def _lean_namespace() -> Any:
-    """Return NumPy without the wrappers that take longer than the work does on small data."""
-    xp = types.ModuleType("numpy")
-    ufuncs = {"sum": np.add, "max": np.maximum, "any": np.logical_or, "all": np.logical_and}
-    vars(xp).update(vars(np), **{name: _reduction(each.reduce) for name, each in ufuncs.items()})
-    vars(xp).update(astype=lambda x, dtype, copy=True: x.astype(dtype, copy=copy))
-    return xp
-
-
 class SciPyFormat(SparseFormat):
     """SciPy's constructors would copy arrays that are slices of larger ones, so they get none."""
 
@@ -113,16 +102,17 @@ class NumPyBackend(Backend):
     is_plain = is_frozen = True
 
     def __init__(self) -> None:
-        super().__init__("numpy", _lean_namespace(), "cpu", has_float64=True)
+        super().__init__("numpy", LEAN_NUMPY, "cpu", has_float64=True)
+        self.grain = functools.cache(self.grain)  # type: ignore[method-assign]
 
     def is_floating(self, dtype: DType) -> bool:
-        return np.dtype(dtype).kind == "f"
+        return bool(dtype.kind == "f")
 
     def is_real(self, dtype: DType) -> bool:
         return dtype.kind in "fiub"
 
     def working_dtype(self, dtype: DType) -> DType:
-        return np.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else np.float64
+        return self.xp.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else self.wide
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
         result = np.empty(shape, dtype)
@@ -138,9 +128,7 @@ class NumPyBackend(Backend):
     def freeze(self, x: Array) -> Array:
         # Unlike a flag, a buffer of bytes cannot be made writable again, nor be another's memory.
         x = np.asarray(x)
-        if type(x.base) is bytes:
-            return x
-        return np.ndarray(x.shape, x.dtype, x.tobytes())
+        return x if type(x.base) is bytes else np.ndarray(x.shape, x.dtype, x.tobytes())
 
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
@@ -177,7 +165,7 @@ class NumPyBackend(Backend):
         return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
 
     def _cores_for(self, matrix: Array) -> AbstractContextManager[Any]:
-        return CORES.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else nullcontext()
+        return CORES.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else _AS_IT_IS
 
     def product(self, left: Array, right: Array) -> Array:
         dense = type(left) is type(right) is np.ndarray and left.ndim == right.ndim == 2
@@ -213,7 +201,7 @@ class NumPyBackend(Backend):
             return self._over_stack(lambda part: leading_of_stack(part, count, precision), matrix)
         with self._cores_for(matrix):
             values, vectors = leading_eigh(matrix, count)
-        return values[..., ::-1], vectors.mT[..., ::-1, :].copy()
+        return values[::-1], vectors.T[::-1].copy()
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:
         if matrix.ndim > 2:
