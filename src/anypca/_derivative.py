@@ -12,6 +12,7 @@ from typing import Any
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, DType, as_row
+from anypca._centring.blocks import MILD_OFFSET
 from anypca._data.base import Source
 from anypca._data.live import Live
 from anypca._data.weights import count_of
@@ -55,7 +56,8 @@ def _increments(
     # A second derivative is taken outside any guard, where only the widest float is safe.
     dtype = home.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
     point = _Point(solution, solved_on, home, dtype, result_dtype)
-    data = _LiveData(point, options, x, weights)
+    only_products = options.center and not {"leftover", "column_std"} & set(needed)
+    data = _LiveData(point, options, x, weights, only_products)
     zeros = {"column_mean": point.zero(data.offset)} if "column_mean" in needed else {}
     if "column_std" in needed:
         zeros["column_std"] = point.std * point.zero(data.relative_std())
@@ -86,6 +88,13 @@ class _Point:
 
     def here(self, constant: Array) -> Array:
         return self.be.cast(self.be.adopt(constant, self.solved_on), self.dtype)
+
+    def has_mild_mean(self) -> bool:
+        be, arrays = self.solved_on, self.solution.arrays
+        if not be.is_plain:  # A device would have to wait for the answer.
+            return False
+        mean, std = arrays["column_mean"], arrays["column_std"]
+        return be.all(be.dots(mean, mean, -1) < MILD_OFFSET * be.dots(std, std, -1))
 
     def zero(self, x: Array) -> Array:
         """Return 0, with the derivatives of `x`."""
@@ -132,13 +141,18 @@ class _Point:
 class _LiveData:
     """The covariance C of the live rows, in the units of a `_Point`."""
 
-    def __init__(self, point: _Point, options: Options, x: Array, weights: Array | None) -> None:
+    def __init__(
+        self, point: _Point, options: Options, x: Array, weights: Array | None, only_products: bool
+    ) -> None:
         be, xp, dtype, rows = point.be, point.be.xp, point.dtype, x.shape[-2]
         self.point, self.center = point, options.center
         varies = point.std > 0
         #: Each column's deviation, or another length on its scale if it is constant.
         self.spread = xp.where(varies, point.std, 1.0 if options.scale else point.unit)
-        cells = be.cast(x, dtype) - as_row(point.mean)
+        # Products alone can leave a mild mean in, as they centre the scores. That spares a copy.
+        plain = weights is None and options.missing == "raise" and not options.scale
+        left_in = plain and only_products and point.has_mild_mean()
+        cells = be.cast(x, dtype) if left_in else be.cast(x, dtype) - as_row(point.mean)
         self.shares, self.correction = be.full((1, rows), 1 / rows, dtype), rows / (rows - 1)
         if weights is not None:
             weights = be.cast(weights, be.wide)
@@ -162,7 +176,7 @@ class _LiveData:
 
     @property
     def offset(self) -> Array:
-        """The mean, less that of the solution."""
+        """The mean of `cells`."""
         if self._offset is None:
             self._offset = self.shares @ self.cells
         return self._offset[..., 0, :]

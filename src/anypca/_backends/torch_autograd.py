@@ -42,12 +42,9 @@ class SymmetricMap(torch.autograd.Function):
     """A symmetric linear function of constants, which is its own derivative in either mode."""
 
     @staticmethod
-    def forward(function: Any, x: torch.Tensor, is_zero: bool) -> Any:
+    def forward(ctx: Any, function: Any, x: torch.Tensor, is_zero: bool) -> Any:
+        ctx.function = function
         return torch.zeros_like(x) if is_zero else function(x)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.function = inputs[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:

@@ -12,7 +12,7 @@ from anypca._data.cells import Sparse, cast, filled, shifted, weighted
 
 #: While the squared mean is under this multiple of the variance, a product with thin vectors can
 #: subtract it afterwards. That spares a shifted copy of each block, for a digit and a half.
-_MILD_OFFSET = 1000.0
+MILD_OFFSET = 1000.0
 
 
 class BlockCentring:
@@ -32,7 +32,7 @@ class BlockCentring:
         self.factor, zero = be.cast(factor * xp.ones_like(mean), dtype), xp.zeros_like(mean)
         self.implicit = self.unit is None and not center
         if self.unit is None and center and may_read:
-            self.implicit = be.all(xp.sum((mean * factor) ** 2, axis=-1) * weight <= _MILD_OFFSET)
+            self.implicit = be.all(xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET)
         heavy = weight * mean * mean > statistics.squares
         #: For each way to treat a block: what is subtracted first, what is left, and the fill value.
         self.shifts = {}
