@@ -28,25 +28,27 @@ def with_derivatives(
     solution: Solution,
     source: Source,
     options: Options,
-    home: Backend,
+    destination: Backend,
     live: Live,
 ) -> dict[str, Array]:
     """Return a model's constant `arrays` as functions of the `live` rows and weights."""
     deviations, weights = arrays["deviations"], live.weights
     if weights is None and source.weights is not None:
-        weights = home.adopt(source.weights, source.be)
+        weights = destination.adopt(source.weights, source.backend)
     varying = {name: array for name, array in arrays.items() if name != "leftover_dof"}
-    root = deviations[..., None] * home.eye(deviations.shape[-1], deviations.dtype)
+    root = deviations[..., None] * destination.eye(deviations.shape[-1], deviations.dtype)
     varying |= {"basis": arrays["components"], "root": root}
-    rule = functools.partial(_increments, solution, source.be, options, home, deviations.dtype)
-    return arrays | home.with_derivatives(varying, rule, live.rows, weights)
+    rule = functools.partial(
+        _increments, solution, source.backend, options, destination, deviations.dtype
+    )
+    return arrays | destination.with_derivatives(varying, rule, live.rows, weights)
 
 
 def _increments(
     solution: Solution,
     solved_on: Backend,
     options: Options,
-    home: Backend,
+    destination: Backend,
     result_dtype: DType,
     order: int,
     needed: Collection[str],
@@ -54,8 +56,8 @@ def _increments(
     weights: Array | None,
 ) -> dict[str, Array]:
     # A second derivative is taken outside any guard, where only the widest float is safe.
-    dtype = home.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
-    point = _Point(solution, solved_on, home, dtype, result_dtype)
+    dtype = destination.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
+    point = _Point(solution, solved_on, destination, dtype, result_dtype)
     only_products = options.center and not {"leftover", "column_std"} & set(needed)
     data = _LiveData(point, options, x, weights, only_products)
     zeros = {"column_mean": point.zero(data.offset)} if "column_mean" in needed else {}
@@ -63,18 +65,31 @@ def _increments(
         zeros["column_std"] = point.std * point.zero(data.relative_std())
     if set(needed) - set(zeros):
         zeros |= _of_eigenpairs(point, data, order, needed)
-    return {name: home.cast(zeros[name], result_dtype) for name in needed}
+    return {name: destination.cast(zeros[name], result_dtype) for name in needed}
 
 
 class _Point:
     """The solution as constants beside the live data, in units of its largest deviation."""
 
     def __init__(
-        self, solution: Solution, solved_on: Backend, home: Backend, dtype: DType, result: DType
+        self,
+        solution: Solution,
+        solved_on: Backend,
+        destination: Backend,
+        dtype: DType,
+        result: DType,
     ) -> None:
-        xp = home.xp
-        self.be, self.solved_on, self.solution, self.dtype = home, solved_on, solution, dtype
-        self.tie = (home.precision(result).relative, solved_on.precision(solution.dtype).absolute)
+        xp = destination.xp
+        self.backend, self.solved_on, self.solution, self.dtype = (
+            destination,
+            solved_on,
+            solution,
+            dtype,
+        )
+        self.tie = (
+            destination.precision(result).relative,
+            solved_on.precision(solution.dtype).absolute,
+        )
         names = ("components", "deviations", "leftover", "column_mean", "column_std")
         self.axes, deviations, leftover, self.mean, self.std = (
             self.here(solution.arrays[name]) for name in names
@@ -83,29 +98,29 @@ class _Point:
         self.unit = xp.where(unit > 0, unit, 1.0)
         self.sizes, self.leftover = deviations / self.unit, leftover[..., None] / self.unit
         #: 1 for each component that is not null. Null axes count among the others.
-        self.live = home.cast(self.sizes > 0, dtype)[..., None]
+        self.live = destination.cast(self.sizes > 0, dtype)[..., None]
         self.live_axes = self.without_nulls(self.axes)
 
     def here(self, constant: Array) -> Array:
-        return self.be.cast(self.be.adopt(constant, self.solved_on), self.dtype)
+        return self.backend.cast(self.backend.adopt(constant, self.solved_on), self.dtype)
 
     def has_mild_mean(self) -> bool:
-        be, arrays = self.solved_on, self.solution.arrays
-        if not be.is_plain:  # A device would have to wait for the answer.
+        backend, arrays = self.solved_on, self.solution.arrays
+        if not backend.is_plain:  # A device would have to wait for the answer.
             return False
         mean, std = arrays["column_mean"], arrays["column_std"]
-        return be.all(be.dots(mean, mean, -1) < MILD_OFFSET * be.dots(std, std, -1))
+        return backend.all(backend.dots(mean, mean, -1) < MILD_OFFSET * backend.dots(std, std, -1))
 
     def zero(self, x: Array) -> Array:
         """Return 0, with the derivatives of `x`."""
-        return x - self.be.detach(x)
+        return x - self.backend.detach(x)
 
     def without_nulls(self, rows: Array) -> Array:
         return rows if self.solution.full_rank else rows * self.live
 
     def inverse_gaps(self, others: Array) -> Array:
         """Return 1 over the gap from each kept variance to each of these; 0 where they are tied."""
-        xp, kept, others = self.be.xp, self.sizes[..., None], others[..., None, :]
+        xp, kept, others = self.backend.xp, self.sizes[..., None], others[..., None, :]
         apart = xp.abs(kept - others) > self.tie[0] * xp.maximum(kept, others) + self.tie[1]
         return safe_inverse(xp, xp.where(apart, (kept - others) * (kept + others), 0.0))
 
@@ -113,11 +128,11 @@ class _Point:
         """Return the x outside the kept axes with ``(λ - C) x = r``, for each kept λ and row r."""
         direct = isinstance(self.solution.others, tuple)
         solve = self._in_eigenbasis if direct else self._by_iteration
-        return self.be.symmetric_map(solve, residuals, reads=not direct)
+        return self.backend.symmetric_map(solve, residuals, reads=not direct)
 
     def _in_eigenbasis(self, residuals: Array) -> Array:
         others: Any = self.solution.others
-        xp, axes = self.be.xp, self.live_axes
+        xp, axes = self.backend.xp, self.live_axes
         residuals = residuals - (residuals @ axes.mT) @ axes
         sizes, other_axes = self.here(others[0]) / self.unit, self.here(others[1])
         # Whatever the known axes do not span has the eigenvalue 0.
@@ -128,10 +143,12 @@ class _Point:
 
     def _by_iteration(self, residuals: Array) -> Array:
         complements: Any = self.solution.others
-        be, rows = self.solved_on, self.solved_on.adopt(residuals, self.be)
-        rows = be.xp.reshape(rows, (len(complements), *rows.shape[-2:]))
+        backend, rows = self.solved_on, self.solved_on.adopt(residuals, self.backend)
+        rows = backend.xp.reshape(rows, (len(complements), *rows.shape[-2:]))
         steps = [each.solve(rows[index, ...]) for index, each in enumerate(complements)]
-        return self.be.adopt(be.xp.reshape(be.xp.stack(steps), residuals.shape), be)
+        return self.backend.adopt(
+            backend.xp.reshape(backend.xp.stack(steps), residuals.shape), backend
+        )
 
     def normalised(self, rows: Array) -> Array:
         """Make rows orthonormal to the second order."""
@@ -144,7 +161,7 @@ class _LiveData:
     def __init__(
         self, point: _Point, options: Options, x: Array, weights: Array | None, only_products: bool
     ) -> None:
-        be, xp, dtype, rows = point.be, point.be.xp, point.dtype, x.shape[-2]
+        backend, xp, dtype, rows = point.backend, point.backend.xp, point.dtype, x.shape[-2]
         self.point, self.center = point, options.center
         varies = point.std > 0
         #: Each column's deviation, or another length on its scale if it is constant.
@@ -152,23 +169,23 @@ class _LiveData:
         # Products alone can leave a mild mean in, as they centre the scores. That spares a copy.
         plain = weights is None and options.missing == "raise" and not options.scale
         left_in = plain and only_products and point.has_mild_mean()
-        cells = be.cast(x, dtype) if left_in else be.cast(x, dtype) - as_row(point.mean)
-        self.shares, self.correction = be.full((1, rows), 1 / rows, dtype), rows / (rows - 1)
+        cells = backend.cast(x, dtype) if left_in else backend.cast(x, dtype) - as_row(point.mean)
+        self.shares, self.correction = backend.full((1, rows), 1 / rows, dtype), rows / (rows - 1)
         if weights is not None:
-            weights = be.cast(weights, be.wide)
-            count = count_of(be, weights, rows, readable=False)
-            self.shares = be.cast(weights / count.weight, dtype)[None, :]
-            self.correction = be.cast(count.weight / count.dof, dtype)
-            near = xp.abs(be.detach(cells)) < _FARTHEST_UNCOUNTED * as_row(self.spread)
+            weights = backend.cast(weights, backend.wide)
+            count = count_of(backend, weights, rows, readable=False)
+            self.shares = backend.cast(weights / count.weight, dtype)[None, :]
+            self.correction = backend.cast(count.weight / count.dof, dtype)
+            near = xp.abs(backend.detach(cells)) < _FARTHEST_UNCOUNTED * as_row(self.spread)
             cells = xp.where((weights[:, None] > 0) | near, cells, 0.0)
         self._offset = None
         if options.missing != "raise":
             seen = ~xp.isnan(x)
             cells = xp.where(seen, cells, 0.0)
-            self._offset = (self.shares @ cells) / (self.shares @ be.cast(seen, dtype))
+            self._offset = (self.shares @ cells) / (self.shares @ backend.cast(seen, dtype))
             cells = xp.where(seen, cells, self._offset)
         if options.scale:  # What a constant column holds beside its mean is rounding.
-            cells = cells - be.detach(cells) * as_row(be.cast(~varies, dtype))
+            cells = cells - backend.detach(cells) * as_row(backend.cast(~varies, dtype))
         self.cells, self._variance = cells, None
         self.factor = 1 / point.unit
         if options.scale:
@@ -191,7 +208,7 @@ class _LiveData:
 
     def relative_std(self) -> Array:
         """Return 1, with the derivatives of each column's deviation over its value."""
-        xp, point = self.point.be.xp, self.point
+        xp, point = self.point.backend.xp, self.point
         return xp.sqrt(1 + xp.where(point.std > 0, point.zero(self.variance()), 0.0))
 
     def _scaled_mean(self) -> Array:
@@ -201,7 +218,7 @@ class _LiveData:
         squares = self.variance() * (self.spread * self.factor) ** 2
         if not self.center:
             squares = squares + self._scaled_mean() ** 2 * self.correction
-        return self.point.be.xp.sum(squares, axis=-1, keepdims=True)
+        return self.point.backend.xp.sum(squares, axis=-1, keepdims=True)
 
     def apply(self, axes: Array) -> Array:
         """Return ``axes @ C``. Centring the scores centres both sides."""
@@ -217,8 +234,8 @@ class _LiveData:
 def _of_eigenpairs(
     point: _Point, data: _LiveData, order: int, needed: Collection[str]
 ) -> dict[str, Array]:
-    be, xp, zero, sizes = point.be, point.be.xp, point.zero, point.sizes
-    identity, basis = be.eye(sizes.shape[-1], point.dtype), point.live_axes
+    backend, xp, zero, sizes = point.backend, point.backend.xp, point.zero, point.sizes
+    identity, basis = backend.eye(sizes.shape[-1], point.dtype), point.live_axes
     for step in range(order):
         product = data.apply(basis)
         # The change of H = VᵀC V is stationary in V, so it is right to one order more than V.

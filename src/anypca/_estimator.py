@@ -71,12 +71,12 @@ class _FromModel:
         if estimator is None:
             return self
         model = estimator.model_
-        be, value = backend_of(model.components), getattr(model, self.source)
-        if not be.tracks_gradient(
+        backend, value = backend_of(model.components), getattr(model, self.source)
+        if not backend.tracks_gradient(
             model.components, ever=True
         ):  # A copy made under `no_grad` would lose the graph.
             # An array that can be edited is shared, or a copy would outlive such an edit.
-            estimator.__dict__[self.name] = value = value * 1 if be.is_frozen else value
+            estimator.__dict__[self.name] = value = value * 1 if backend.is_frozen else value
         return value
 
 
@@ -206,14 +206,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if len(getattr(X, "shape", ())) > 2:
             refuse_non_matrix(X.shape)
         fitted = _Fitted(self._options())
-        given = None if isinstance(X, Moments) else open_input(X)
-        model, fitted.moments = fit_with(given or X, fitted.options, sample_weight, resumable=True)
+        opened = None if isinstance(X, Moments) else open_input(X)
+        model, fitted.moments = fit_with(opened or X, fitted.options, sample_weight, resumable=True)
         refuse_non_matrix(model.components.shape)
         fitted.model, rows = model, None
-        if given and fitted.moments is None and self.missing != "em":
-            rows = FittedRows.of(X, given, sample_weight, model)
+        if opened and fitted.moments is None and self.missing != "em":
+            rows = FittedRows.of(X, opened, sample_weight, model)
         self._adopt(fitted, X, model.n_features)
-        if given:
+        if opened:
             self._rows = rows
         return self
 
@@ -351,9 +351,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean log density of the rows."""
         scores = self.score_samples(X)
-        be = backend_of(scores)
-        with be.guard():
-            return be.total(be.cast(be.detach(scores), be.wide)) / int(scores.shape[0])
+        backend = backend_of(scores)
+        with backend.guard():
+            return backend.total(backend.cast(backend.detach(scores), backend.wide)) / int(
+                scores.shape[0]
+            )
 
     def get_covariance(self) -> Array:
         """Return the model's covariance matrix."""

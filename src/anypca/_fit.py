@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from anypca import _solvers
@@ -99,40 +100,46 @@ def fit_with(
                 "Moments are already summed: pass sample_weight and device to Moments.of, and "
                 "give missing='em' the rows themselves."
             )
-        with X._be.guard(X.n_features**2):
-            return _pipeline(MomentsSource(X), options, X._home, X._table_library)[0], X
+        with X._backend.guard(X.n_features**2):
+            return _pipeline(MomentsSource(X), options, X._destination, X._table_library)[0], X
     target = None if device is None else backend_at(device)
-    given, weights, live = opened_apart(X, weights, target)
-    with (given.be if live else target or given.be).guard(math.prod(given.shape)):
-        source = as_source(given, weights, None if live else target, progress)
+    opened, weights, live = opened_apart(X, weights, target)
+    with (opened.backend if live else target or opened.backend).guard(math.prod(opened.shape)):
+        source = as_source(opened, weights, None if live else target, progress)
         return _pipeline(
-            source, options, target or given.home, given.table_library, live, resumable
+            source, options, target or opened.destination, opened.table_library, live, resumable
         )
 
 
 def _pipeline(
     source: Source,
     options: Options,
-    home: Backend,
+    destination: Backend,
     library: str | None,
     live: Live | None = None,
     resumable: bool = False,
 ) -> tuple[PCAModel, Moments | None]:
-    be, count, facts = source.be, source.count, source.facts
-    solution = _solvers.solve(source, options, home if live else None, resumable)
-    axes, tie = solution.arrays["components"], be.precision(source.dtype).sign_tie
-    solution.arrays["components"] = rank.with_fixed_signs(be, axes, tie)
+    backend, count, facts = source.backend, source.count, source.facts
+    solution = _solvers.solve(source, options, destination if live else None, resumable)
+    axes, tie = solution.arrays["components"], backend.precision(source.dtype).sign_tie
+    solution.arrays["components"] = rank.with_fixed_signs(backend, axes, tie)
     arrays = solution.arrays
-    if home is not be or source.dtype != be.wide:
-        arrays = {name: home.adopt(be.cast(x, source.dtype), be) for name, x in arrays.items()}
+    if destination is not backend or source.dtype != backend.wide:
+        arrays = {
+            name: destination.adopt(backend.cast(x, source.dtype), backend)
+            for name, x in arrays.items()
+        }
     if live:
-        with home.guard():
-            arrays = with_derivatives(arrays, solution, source, options, home, live)
+        with nullcontext() if destination.same_place(backend) else destination.guard():
+            arrays = with_derivatives(arrays, solution, source, options, destination, live)
     if source.weights is not None and not count.is_known:
-        size = be.xp.maximum(
-            be.xp.round(count.weight), be.xp.sum(be.cast(source.weights > 0, be.wide))
+        size = backend.xp.maximum(
+            backend.xp.round(count.weight),
+            backend.xp.sum(backend.cast(source.weights > 0, backend.wide)),
         )
-        arrays["size"] = be.cast(size, source.dtype) * be.xp.ones_like(arrays["leftover_dof"])
+        arrays["size"] = backend.cast(size, source.dtype) * backend.xp.ones_like(
+            arrays["leftover_dof"]
+        )
     fields: dict[str, Any] = {"centered": bool(options.center), "scaled": bool(options.scale)}
     fields |= {"whiten": options.whiten, "missing": options.missing, "report": solution.report}
     fields |= {"n_samples": count.n_samples}
@@ -140,12 +147,12 @@ def _pipeline(
         fields |= {"divisor": count.dof, "effective_rows": count.effective_rows}
     model = assemble(arrays | fields | {"feature_names": facts.names, "table_library": library})
     if isinstance(options.n_components, str):
-        model = model.truncate(rank.by_rule(be, options, solution.arrays, count.n_samples))
+        model = model.truncate(rank.by_rule(backend, options, solution.arrays, count.n_samples))
     if solution.statistics is None:
         return model, None
-    single = source.dtype == be.xp.float32
+    is_float32 = source.dtype == backend.xp.float32
     return model, Moments._holding(
-        solution.statistics, single, home, facts.names, library, facts.grain
+        solution.statistics, is_float32, destination, facts.names, library, facts.grain
     )
 
 
@@ -199,15 +206,15 @@ def fit_batches(
     first = next(stream, None)
     if first is None:
         raise ValueError("The batches hold 0 samples; PCA needs at least 2 rows.")
-    given = open_batch(first[0])
-    refuse_non_matrix(given.data.shape)
-    width = given.data.shape[1]
+    opened = open_batch(first[0])
+    refuse_non_matrix(opened.data.shape)
+    width = opened.data.shape[1]
     if iterator is not batches and (width > MAX_SQUARE or missing == "em" or solver == "svd"):
         target = None if device is None else backend_at(device)
-        be, home = target or given.be, target or given.home
-        with be.guard(MAX_SQUARE**2):  # The size is not known before the first pass.
-            source = BatchSource(be, batches, given, sample_weight, progress)
-            return _pipeline(source, options, home, given.table_library)[0]
+        backend, destination = target or opened.backend, target or opened.destination
+        with backend.guard(MAX_SQUARE**2):  # The size is not known before the first pass.
+            source = BatchSource(backend, batches, opened, sample_weight, progress)
+            return _pipeline(source, options, destination, opened.table_library)[0]
     options.count(width, width)  # Refuse too many components before reading the rest.
     total = sum_batches(itertools.chain([first], stream), missing, device, progress)
     return fit_with(total, options)[0]

@@ -100,12 +100,12 @@ class Options:
 
     def count(self, n_samples: int, n_features: int) -> int:
         """Return the most components that may be kept, or refuse a request for more."""
-        most = min(n_samples, n_features)
+        at_most = min(n_samples, n_features)
         if not isinstance(self.n_components, int):
-            return most
-        if self.n_components > most:
+            return at_most
+        if self.n_components > at_most:
             raise ValueError(
                 f"n_components={self.n_components} must be between 0 and "
-                f"min(n_samples, n_features)={most}. Ask for fewer, or pass None for all."
+                f"min(n_samples, n_features)={at_most}. Ask for fewer, or pass None for all."
             )
         return self.n_components

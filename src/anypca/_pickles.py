@@ -40,7 +40,10 @@ def moments_state(state: dict[str, Any]) -> dict[str, Any]:
         "n_features": state["n_features"],
         "feature_names": names and (names, ()),
         "table_library": state["_table_library"],
-        "places": [be.full((0,), 0.0, be.xp.float32) for be in (state["_be"], state["_home"])],
+        "places": [
+            backend.full((0,), 0.0, backend.xp.float32)
+            for backend in (state["_be"], state["_home"])
+        ],
         "single": state["_single"],
         "gaps": state["_gaps"],
         "grain": None,

@@ -22,16 +22,18 @@ _WAY_OUT = "Pass the first rows to partial_fit as well, on a new estimator."
 class FittedRows:
     """The rows behind a model, for as long as they can be had."""
 
-    def __init__(self, X: Any, given: Input, weights: Any, model: PCAModel) -> None:
+    def __init__(self, X: Any, opened: Input, weights: Any, model: PCAModel) -> None:
         self.model = model
-        self.recall, self.is_copy = recaller(X, given, MAX_COPIED)
-        weights = checked_weights(HOST, in_row_order(weights, given.index), given.shape[0])
+        self.recall, self.is_copy = recaller(X, opened, MAX_COPIED)
+        weights = checked_weights(HOST, in_row_order(weights, opened.index), opened.shape[0])
         self.weights = None if weights is None else weights * 1
 
     @classmethod
-    def of(cls, X: Any, given: Input, weights: Any, model: PCAModel) -> "FittedRows | None":
-        usable = model.n_features <= MAX_SQUARE and not given.home.is_traced(model.components)
-        return cls(X, given, weights, model) if usable else None
+    def of(cls, X: Any, opened: Input, weights: Any, model: PCAModel) -> "FittedRows | None":
+        usable = model.n_features <= MAX_SQUARE and not opened.destination.is_traced(
+            model.components
+        )
+        return cls(X, opened, weights, model) if usable else None
 
     def __deepcopy__(self, memo: Any) -> "FittedRows":
         return self
@@ -55,29 +57,32 @@ def refuse_to_add(cause: str) -> NoReturn:
 
 def _describes(model: PCAModel, moments: Moments) -> bool:
     """Tell whether a model has the means and the variances that these moments give."""
-    found = moments._statistics()
-    if found is None or moments.n_features != model.n_features:
+    statistics = moments._statistics()
+    if statistics is None or moments.n_features != model.n_features:
         return False
-    be, xp, owner = found.backend, found.backend.xp, backend_of(model.components)
-    with be.guard(model.n_features**2):
+    backend, xp, owner = statistics.backend, statistics.backend.xp, backend_of(model.components)
+    with backend.guard(model.n_features**2):
         names = ("components", "deviations", "column_mean", "column_std", "scale")
         axes, deviations, mean, std, scale = (
-            be.cast(be.adopt(owner.detach(getattr(model, name)), owner), be.wide) for name in names
+            backend.cast(backend.adopt(owner.detach(getattr(model, name)), owner), backend.wide)
+            for name in names
         )
-        unit = 1.0 if found.unit is None else found.unit
-        found = replace(found, offset=found.origin + found.offset)
+        unit = 1.0 if statistics.unit is None else statistics.unit
+        statistics = replace(statistics, offset=statistics.origin + statistics.offset)
         axes, tol = (
             axes * (unit / scale),
-            4 * be.precision(be.wide).relative + 2e-4 * moments._single,
+            4 * backend.precision(backend.wide).relative + 2e-4 * moments._is_float32,
         )
-        squares = xp.sum(axes @ found.matrix * axes, axis=1)
+        squares = xp.sum(axes @ statistics.matrix * axes, axis=1)
         if not model.centered:
-            squares = squares + found.count.weight * (axes @ found.offset) ** 2
-        spread = xp.sqrt(xp.abs(squares) / found.count.dof)
-        same_mean = xp.abs(found.offset * unit - mean) <= tol * (std + xp.abs(mean))
-        std_now = xp.sqrt(xp.abs(found.squares) / found.count.dof) * unit
+            squares = squares + statistics.count.weight * (axes @ statistics.offset) ** 2
+        spread = xp.sqrt(xp.abs(squares) / statistics.count.dof)
+        same_mean = xp.abs(statistics.offset * unit - mean) <= tol * (std + xp.abs(mean))
+        std_now = xp.sqrt(xp.abs(statistics.squares) / statistics.count.dof) * unit
         same_mean = same_mean & (
             xp.abs(std_now - std) <= tol * (std + xp.where(std > 0, 0.0, xp.abs(mean)))
         )
         floor = math.sqrt(tol) * 1e-2 * xp.max(deviations) if model.n_components else 0.0
-        return be.all(same_mean) and be.all(xp.abs(spread - deviations) <= tol * spread + floor)
+        return backend.all(same_mean) and backend.all(
+            xp.abs(spread - deviations) <= tol * spread + floor
+        )

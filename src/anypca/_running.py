@@ -30,14 +30,16 @@ def _viewed(x: Array) -> Array:
 def of_batch(rows: Array) -> Statistics | None:
     """Return the statistics of some rows, or None if there are none or any is not finite."""
     try:
-        found = moments_of(rows, None, "raise", patient=False)._statistics()
+        statistics = moments_of(rows, None, "raise", patient=False)._statistics()
     except BadCell:
         return None
-    if found is None or found.unit is None:
-        return found
-    with found.backend.guard():
-        found = replace(found.in_units(found.backend.xp.ones_like(found.unit)), unit=None)
-        return found if math.isfinite(found.backend.total(found.squares)) else None
+    if statistics is None or statistics.unit is None:
+        return statistics
+    with statistics.backend.guard():
+        statistics = replace(
+            statistics.in_units(statistics.backend.xp.ones_like(statistics.unit)), unit=None
+        )
+        return statistics if math.isfinite(statistics.backend.total(statistics.squares)) else None
 
 
 def of_model(model: PCAModel) -> Statistics:
@@ -58,35 +60,37 @@ def of_ranks(heads: Sequence[tuple[int, Array, Array]], scatter: Array) -> Stati
     ]
     if not parts:
         return None
-    between: Statistics = functools.reduce(operator.add, parts)
+    with backend_of(scatter).guard(scatter.shape[0] ** 2):
+        between: Statistics = functools.reduce(operator.add, parts)
     return from_parts(between.count, between.origin, between.offset, between.scatter + scatter)
 
 
 def blended(running: Statistics, batch: Statistics, momentum: float | None) -> Statistics:
     """Add a batch: as so many more rows, or as the share `momentum` of all weight."""
-    if momentum is None or not running.count.weight:
-        return running + batch
-    return _weighing(running, 1 - momentum) + _weighing(batch, momentum)
+    with batch.backend.guard(batch.origin.shape[0] ** 2):
+        if momentum is None or not running.count.weight:
+            return running + batch
+        return _weighing(running, 1 - momentum) + _weighing(batch, momentum)
 
 
-def _weighing(found: Statistics, weight: float) -> Statistics:
-    rows, before, typical = found.count
+def _weighing(statistics: Statistics, weight: float) -> Statistics:
+    rows, before, typical = statistics.count
     factor = weight / before
     count = Count(rows, weight, typical * factor)
-    return from_parts(count, found.origin, found.offset, found.matrix * factor)
+    return from_parts(count, statistics.origin, statistics.offset, statistics.matrix * factor)
 
 
 def refreshed(
-    found: Statistics, options: Options, previous: Array | None, single: bool
+    statistics: Statistics, options: Options, previous: Array | None, is_float32: bool
 ) -> PCAModel:
     """Fit the statistics, with each axis pointing the way that its `previous` one does.
 
-    Components that the rows so far cannot fill are null. `single` says the data was float32.
+    Components that the rows so far cannot fill are null. `is_float32` says the data was float32.
     """
-    count = found.count._replace(rows=max(found.count.rows, options.n_components))
-    model, _ = fit_with(Moments._holding(replace(found, count=count), single), options)
+    count = statistics.count._replace(rows=max(statistics.count.rows, options.n_components))
+    model, _ = fit_with(Moments._holding(replace(statistics, count=count), is_float32), options)
     if previous is None:
         return model
-    be, axes = backend_of(model.components), model.components
-    turned = be.xp.sum(axes * _viewed(previous), axis=-1, keepdims=True) < 0
-    return model._with(components=be.xp.where(turned, -axes, axes))
+    backend, axes = backend_of(model.components), model.components
+    turned = backend.xp.sum(axes * _viewed(previous), axis=-1, keepdims=True) < 0
+    return model._with(components=backend.xp.where(turned, -axes, axes))

@@ -28,8 +28,8 @@ _TRACKER = ModuleTracker()
 _REPORT = Report("covariance", "the layer holds running moments", 1)
 
 
-def _parts(found: Statistics) -> tuple[Array, Array, Array]:
-    return found.origin, found.offset, found.matrix
+def _parts(statistics: Statistics) -> tuple[Array, Array, Array]:
+    return statistics.origin, statistics.offset, statistics.matrix
 
 
 def _store(buffer: torch.Tensor, value: Array) -> None:
@@ -189,13 +189,13 @@ class PCA(ConvertsBuffersItself):
             mask = mask != 0
         if self.training and not self.frozen:
             self._learn(x.detach(), mask)
-        be = backend_of(x)
-        dtype = be.working_dtype(x.dtype)
+        backend = backend_of(x)
+        dtype = backend.working_dtype(x.dtype)
         with (
-            be.guard(),
+            backend.guard(),
             nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False),
         ):
-            scores: torch.Tensor = Projection(be, self._model(), dtype, False).transform(
+            scores: torch.Tensor = Projection(backend, self._model(), dtype, False).transform(
                 x, 0, False
             )
         if mask is not None:
@@ -214,7 +214,7 @@ class PCA(ConvertsBuffersItself):
             return
         self._store_statistics(_running.blended(self._statistics(), batch, self.momentum))
         self.tally[0] += 1
-        self.tally[2] |= backend_of(x).is_single(x.dtype)
+        self.tally[2] |= backend_of(x).gives_float32(x.dtype)
         batches, basis_rows, _ = self.tally.tolist()
         if self.refresh_every is None or (basis_rows and batches % self.refresh_every):
             return
@@ -240,21 +240,23 @@ class PCA(ConvertsBuffersItself):
 
     def refresh(self) -> None:
         """Recompute the basis from the running moments, once they hold two rows."""
-        found = None if self.frozen else self._statistics()
-        if found is not None and found.count.rows > 1 and found.count.dof > 0:
-            _, basis_rows, single = self.tally.tolist()
+        statistics = None if self.frozen else self._statistics()
+        if statistics is not None and statistics.count.rows > 1 and statistics.count.dof > 0:
+            _, basis_rows, is_float32 = self.tally.tolist()
             previous = self.components if basis_rows else None
-            self._store_model(_running.refreshed(found, self.options, previous, bool(single)))
-            self.tally[1] = found.count.rows
+            self._store_model(
+                _running.refreshed(statistics, self.options, previous, bool(is_float32))
+            )
+            self.tally[1] = statistics.count.rows
 
     def _statistics(self) -> Statistics:
         rows, weight, typical = self.running_count.tolist()
         parts = (self.running_origin, self.running_offset, self.running_scatter)
         return _running.from_parts(Count(round(rows), weight, typical), *parts)
 
-    def _store_statistics(self, found: Statistics) -> None:
-        self.running_count.copy_(self.running_count.new_tensor(found.count))
-        for name, value in zip(("origin", "offset", "scatter"), _parts(found), strict=True):
+    def _store_statistics(self, statistics: Statistics) -> None:
+        self.running_count.copy_(self.running_count.new_tensor(statistics.count))
+        for name, value in zip(("origin", "offset", "scatter"), _parts(statistics), strict=True):
             _store(getattr(self, f"running_{name}"), value)
 
     def _store_model(self, model: PCAModel) -> None:
@@ -271,9 +273,9 @@ class PCA(ConvertsBuffersItself):
         >>> anypca.nn.PCA.from_model(anypca.fit([[0.0], [2.0]])).to_linear().bias.item()
         -1.0
         """
-        be = backend_of(self.components)
-        with be.guard():
-            weights, bias = Projection(be, self._model(), be.wide, False).affine()
+        backend = backend_of(self.components)
+        with backend.guard():
+            weights, bias = Projection(backend, self._model(), backend.wide, False).affine()
         linear = torch.nn.Linear(
             self.n_features, len(bias), device="meta"
         )  # Draws no random numbers.

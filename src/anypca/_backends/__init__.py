@@ -8,7 +8,8 @@ import numpy as np
 
 from anypca._backends.base import MB, Backend, Costs
 from anypca._backends.cpu.numpy import HOST
-from anypca._backends.place import Array, DType, as_row
+from anypca._backends.place import as_row
+from anypca._backends.types import Array, DType
 
 __all__ = [
     "HOST",

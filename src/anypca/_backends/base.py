@@ -8,8 +8,9 @@ import array_api_compat
 import numpy as np
 
 from anypca._accuracy import RUN
-from anypca._backends.place import Array, DType, Place, as_row
+from anypca._backends.place import Place, as_row
 from anypca._backends.sparse import SparseFormat
+from anypca._backends.types import Array, DType
 
 #: From an order, the names wanted, the rows and their weights: zeros with the right derivatives.
 Increments: TypeAlias = Callable[[int, Collection[str], Array, Array | None], dict[str, Array]]

@@ -11,8 +11,8 @@ import cupyx
 import cupyx.scipy.sparse
 
 from anypca._backends.base import Backend
-from anypca._backends.place import Array
 from anypca._backends.sparse import SparseFormat
+from anypca._backends.types import Array
 
 
 class CuPyFormat(SparseFormat):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anypca._backends.base import Backend, Flatten, Unflatten
-from anypca._backends.place import Array
+from anypca._backends.types import Array
 
 _registered: set[type] = set()
 _registering = threading.Lock()

@@ -1,13 +1,11 @@
 """An array library on a device: its dtypes, and short ways to make and read arrays there."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import array_api_extra as xpx
 
 from anypca._accuracy import DOUBLE, SINGLE, Precision
-
-Array: TypeAlias = Any
-DType: TypeAlias = Any
+from anypca._backends.types import Array, DType, Namespace
 
 
 class Place:
@@ -19,7 +17,7 @@ class Place:
 
     def __init__(self, name: str, xp: Any, device: Any, has_float64: bool) -> None:
         self.name = name
-        self.xp = xp
+        self.xp: Namespace = xp
         self.device = device
         self.wide: DType = xp.float64 if has_float64 else xp.float32
 
@@ -51,7 +49,7 @@ class Place:
         narrow = self.is_floating(dtype) and self.xp.finfo(dtype).bits <= 32
         return self.xp.float32 if narrow else self.wide
 
-    def is_single(self, dtype: DType) -> bool:
+    def gives_float32(self, dtype: DType) -> bool:
         """Tell whether data of `dtype` gives a float32 model."""
         return bool(self.working_dtype(dtype) == self.xp.float32)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anypca._backends.place import Array
+from anypca._backends.types import Array
 
 
 class SparseFormat:

@@ -13,9 +13,9 @@ from torch.autograd import forward_ad
 
 from anypca._backends import torch_autograd, torch_private
 from anypca._backends.base import Backend, Flatten, Increments, Unflatten
-from anypca._backends.place import Array, DType
 from anypca._backends.sparse import SparseFormat
 from anypca._backends.torch_precision import FULL_PRECISION
+from anypca._backends.types import Array, DType
 
 #: cuSOLVER's batched drivers fail on stacks of about twice this.
 _MAX_STACK = 16_384

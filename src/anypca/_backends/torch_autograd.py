@@ -29,9 +29,11 @@ class Deferred(torch.autograd.Function):
             zeros = ctx.increments(2 if again else 1, used, *inputs)
             names = [name for name in used if zeros[name].requires_grad]
             wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
-            outputs, given = [zeros[name] for name in names], [used[name] for name in names]
+            outputs, incoming = [zeros[name] for name in names], [used[name] for name in names]
             found = iter(
-                torch.autograd.grad(outputs, wanted, given, create_graph=again, allow_unused=True)
+                torch.autograd.grad(
+                    outputs, wanted, incoming, create_graph=again, allow_unused=True
+                )
                 if names
                 else [None] * len(wanted)
             )

@@ -20,19 +20,21 @@ class BlockCentring:
 
     def __init__(
         self,
-        be: Backend,
+        backend: Backend,
         statistics: Statistics,
         factor: Array,
         dtype: DType,
         center: bool,
         may_read: bool,
     ) -> None:
-        xp, mean, weight = be.xp, statistics.mean, statistics.count.weight
-        self.be, self.dtype, self.unit = be, dtype, statistics.unit
-        self.factor, zero = be.cast(factor * xp.ones_like(mean), dtype), xp.zeros_like(mean)
+        xp, mean, weight = backend.xp, statistics.mean, statistics.count.weight
+        self.backend, self.dtype, self.unit = backend, dtype, statistics.unit
+        self.factor, zero = backend.cast(factor * xp.ones_like(mean), dtype), xp.zeros_like(mean)
         self.implicit = self.unit is None and not center
         if self.unit is None and center and may_read:
-            self.implicit = be.all(xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET)
+            self.implicit = backend.all(
+                xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET
+            )
         heavy = weight * mean * mean > statistics.squares
         #: For each way to treat a block: what is subtracted first, what is left, and the fill value.
         self.shifts = {}
@@ -41,22 +43,26 @@ class BlockCentring:
             ("dense", mean),
             ("sparse", xp.where(heavy, mean, 0.0)),
         ):
-            origin = be.cast(origin if center else zero, dtype)
-            left = be.cast((statistics.origin - origin) + statistics.offset, dtype)
+            origin = backend.cast(origin if center else zero, dtype)
+            left = backend.cast((statistics.origin - origin) + statistics.offset, dtype)
             fill = None if statistics.present is None else left
             self.shifts[way] = (origin, left if center else xp.zeros_like(left), fill)
 
     def parts(self, block: Block, thin: bool = False) -> tuple[Any, Array]:
         """Return data and offset such that ``data - offset`` is the centred block."""
-        be, columns, sparse = self.be, (..., block.columns), isinstance(block.data, Sparse)
+        backend, columns, sparse = (
+            self.backend,
+            (..., block.columns),
+            isinstance(block.data, Sparse),
+        )
         way = "none" if thin and self.implicit else "sparse" if sparse else "dense"
         origin, offset, fill = self.shifts[way]
         if way == "none":
-            data = cast(be, block.data, self.dtype)
+            data = cast(backend, block.data, self.dtype)
         else:
             unit = None if self.unit is None else self.unit[columns]
-            data = shifted(be, block.data, origin[columns], unit)
-        return data if fill is None else filled(be, data, fill[columns]), offset[columns]
+            data = shifted(backend, block.data, origin[columns], unit)
+        return data if fill is None else filled(backend, data, fill[columns]), offset[columns]
 
     def explicit(self, block: Block) -> Array:
         """Return a dense block of Z."""
@@ -64,15 +70,17 @@ class BlockCentring:
         if not self.implicit:  # A mild mean leaves an offset far below the rounding of products.
             data -= as_row(offset)
         data *= as_row(self.factor[..., block.columns])
-        return weighted(self.be, data, block.weights)
+        return weighted(self.backend, data, block.weights)
 
     def scores(self, block: Block, parts: tuple[Any, Array], axes: Array) -> Array:
         """Return ``Z @ axes.T`` for a block of rows; `axes` already carry `factor`."""
         data, offset = parts
-        scores = self.be.product(data, axes.mT) - as_row(offset) @ axes.mT
-        return weighted(self.be, scores, block.weights)
+        scores = self.backend.product(data, axes.mT) - as_row(offset) @ axes.mT
+        return weighted(self.backend, scores, block.weights)
 
     def combined(self, block: Block, parts: tuple[Any, Array], mix: Array) -> Array:
         """Return ``mix @ Z`` for a block, but for `factor`."""
-        (data, offset), mix = parts, weighted(self.be, mix.mT, block.weights).mT
-        return self.be.add_outer(self.be.product(mix, data), -self.be.xp.sum(mix, axis=-1), offset)
+        (data, offset), mix = parts, weighted(self.backend, mix.mT, block.weights).mT
+        return self.backend.add_outer(
+            self.backend.product(mix, data), -self.backend.xp.sum(mix, axis=-1), offset
+        )

@@ -23,20 +23,24 @@ def reach_of(source: Source, statistics: Statistics, std: Array) -> Array:
 
     Among many rows one real step has a small deviation too, so doubtful columns take a pass.
     """
-    be, xp, farthest = source.be, source.be.xp, FARTHEST_GRAINS * _grain(source, statistics)
+    backend, xp, farthest = (
+        source.backend,
+        source.backend.xp,
+        FARTHEST_GRAINS * _grain(source, statistics),
+    )
     if not (source.traced or bool(xp.any((std > 0) & (std <= farthest)))):
         return std
 
     def far_cells(block: Block) -> tuple[Array]:
-        steps = xp.abs(shifted(be, block.data, statistics.mean, statistics.unit))
-        far = be.cast(steps > as_row(farthest), be.wide)
-        return (column_sums(be, block.row_weights(be, be.wide), far),)
+        steps = xp.abs(shifted(backend, block.data, statistics.mean, statistics.unit))
+        far = backend.cast(steps > as_row(farthest), backend.wide)
+        return (column_sums(backend, block.row_weights(backend, backend.wide), far),)
 
-    (far,) = source.sum(far_cells, Walk(be.wide, dense=True))
+    (far,) = source.sum(far_cells, Walk(backend.wide, dense=True))
     return xp.where(far > 0, 2 * farthest, std)
 
 
 def _grain(source: Source, statistics: Statistics) -> Array:
-    be, grain = source.be, source.facts.grain
-    grain = grain if type(grain) is float else be.from_numpy(np.asarray(grain))
-    return be.xp.abs(statistics.mean) * grain
+    backend, grain = source.backend, source.facts.grain
+    grain = grain if type(grain) is float else backend.from_numpy(np.asarray(grain))
+    return backend.xp.abs(statistics.mean) * grain

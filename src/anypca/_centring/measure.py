@@ -45,21 +45,21 @@ def measure(source: Source, request: Request) -> Statistics:
         if not piece.count.rows:
             return None
         sparse = piece.nonzeros is not None  # Its sums start from 0, and are long.
-        return _of_piece(piece, request._replace(dtype=piece.be.wide) if sparse else request)
+        return _of_piece(piece, request._replace(dtype=piece.backend.wide) if sparse else request)
 
     statistics: Statistics = source.fold_pieces(work, ROWS)
     return statistics
 
 
 def _of_piece(source: Resident, request: Request) -> Statistics:
-    be, xp, limits = source.be, source.be.xp, source.be.precision(request.dtype)
+    backend, xp, limits = source.backend, source.backend.xp, source.backend.precision(request.dtype)
     roomy = request.dtype != source.dtype  # Squares of float32 numbers all fit in float64.
     smallest, reach = 0.0 if roomy else limits.smallest_square, 1.0
     if roomy and not request.scatter:
         reach = _FAR_ORIGIN
     unit, surveyed = None, False
     if source.traced and not roomy:
-        unit = power_of_two(be, magnitudes(source, request.gaps), limits.max_exponent)
+        unit = power_of_two(backend, magnitudes(source, request.gaps), limits.max_exponent)
     origin = _guess_origin(source, unit, request)
     for _ in range(_MAX_SWEEPS):
         statistics = _sweep(source, origin, unit, request)
@@ -69,78 +69,90 @@ def _of_piece(source: Resident, request: Request) -> Statistics:
         near = source.count.weight * offset * offset <= reach * squares
         level = squares if request.each_column else xp.max(squares, axis=-1, keepdims=True)
         in_range = (level >= smallest) & (level <= limits.largest_square)  # False for NaN.
-        if be.all(near if surveyed else near & in_range):
+        if backend.all(near if surveyed else near & in_range):
             break
-        if not (surveyed or be.all(in_range)):
+        if not (surveyed or backend.all(in_range)):
             surveyed, sizes = True, magnitudes(source, request.gaps)
             unsafe = ~(squares <= limits.largest_square) | ((squares < smallest) & (sizes > 0))
             ordinary = (sizes > smallest**0.1) & (sizes < limits.largest_square**0.3)
             if bool(xp.any(unsafe & ~ordinary)):
-                unit = power_of_two(be, sizes, limits.max_exponent)
+                unit = power_of_two(backend, sizes, limits.max_exponent)
                 origin = _guess_origin(source, unit, request)
                 continue
-            if be.all(near):
+            if backend.all(near):
                 break
-        origin = xp.where(near, origin, be.cast(statistics.origin + offset, origin.dtype))
+        origin = xp.where(near, origin, backend.cast(statistics.origin + offset, origin.dtype))
     return statistics
 
 
 def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Array:
     """Return the mean of a sample of rows, exactly the value itself for a constant column."""
-    be, xp, dtype, (rows, width) = source.be, source.be.xp, request.dtype, source.shape
+    backend, xp, dtype, (rows, width) = (
+        source.backend,
+        source.backend.xp,
+        request.dtype,
+        source.shape,
+    )
     if source.nonzeros is not None:
-        return be.full((width,), 0.0, dtype)
+        return backend.full((width,), 0.0, dtype)
     step = 1
     if not source.traced:
         # With 2√n rows in the sample, one outlier cannot pull the origin too far.
-        size = min(max(32, 2 * math.isqrt(rows)), max(4, be.block_budget // (16 * width)))
+        size = min(max(32, 2 * math.isqrt(rows)), max(4, backend.block_budget // (16 * width)))
         step = max(1, rows // size)
-    sample = be.cast(source.data[..., ::step, :], dtype)
+    sample = backend.cast(source.data[..., ::step, :], dtype)
     if unit is not None:
-        sample = sample / as_row(be.cast(unit, dtype))
+        sample = sample / as_row(backend.cast(unit, dtype))
     if request.gaps or source.weights is not None:
         counted = xp.isfinite(sample)
-        shares = be.cast(counted, be.wide)
+        shares = backend.cast(counted, backend.wide)
         if source.weights is not None:
             shares = shares * source.weights[::step, None]
             counted = shares > 0
         anchor = xp.max(xp.where(counted, sample, -xp.inf), axis=-2)
         anchor = xp.where(anchor > -xp.inf, anchor, 0.0)
         steps, weight = xp.where(counted, sample - as_row(anchor), 0.0), xp.sum(shares, axis=-2)
-        mean = be.cast(xp.sum(shares * steps, axis=-2) / xp.where(weight > 0, weight, 1.0), dtype)
+        mean = backend.cast(
+            xp.sum(shares * steps, axis=-2) / xp.where(weight > 0, weight, 1.0), dtype
+        )
     else:
         anchor = sample[..., 0, :]
         steps = sample - as_row(anchor)
-        mean = be.full((sample.shape[-2],), 1 / sample.shape[-2], dtype) @ steps
+        mean = backend.full((sample.shape[-2],), 1 / sample.shape[-2], dtype) @ steps
     if request.scatter and rows > RUN:
         # Equal columns would round alike, and a contrast of many would add their errors up.
         spread = xp.mean(xp.abs(steps - as_row(mean)), axis=-2)
-        mean = mean + _JITTER * xp.sin(be.cast(be.arange(width), dtype)) * spread
+        mean = mean + _JITTER * xp.sin(backend.cast(backend.arange(width), dtype)) * spread
     return anchor + mean
 
 
 def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request) -> Statistics:
-    be, xp, dtype, count = source.be, source.be.xp, request.dtype, source.count
+    backend, xp, dtype, count = source.backend, source.backend.xp, request.dtype, source.count
     width, linked = source.shape[1], request.gaps and request.scatter
     exact = source.dtype != xp.float32  # Sums of float32 cells have digits to spare as they are.
 
     def visit(blocks: Iterable[Block]) -> Any:
-        totals, cross = None, be.cross_sum()
+        totals, cross = None, backend.cross_sum()
         for block in blocks:
-            data, weights = shifted(be, block.data, origin, unit), block.row_weights(be, dtype)
+            data, weights = (
+                shifted(backend, block.data, origin, unit),
+                block.row_weights(backend, dtype),
+            )
             terms: tuple[Array, ...] = ()
             if request.gaps:
-                gaps = cast(be, mapped(be, data, xp.isnan), dtype)
-                data = filled(be, data, xp.zeros_like(origin))
-                terms = (column_sums(be, weights, gaps),)
+                gaps = cast(backend, mapped(backend, data, xp.isnan), dtype)
+                data = filled(backend, data, xp.zeros_like(origin))
+                terms = (column_sums(backend, weights, gaps),)
                 if linked:
                     seen = (1 - gaps) * weights[:, None]
                     terms += (data.T @ seen, (1 - gaps).T @ seen)
             if request.scatter:
-                add_cross(cross, weighted(be, data, block.weights), request.final)
+                add_cross(cross, weighted(backend, data, block.weights), request.final)
             else:
-                terms += (column_squares(be, weighted(be, data, block.weights)),)
-            totals = accumulate(be, totals, (column_sums(be, weights, data, exact), *terms))
+                terms += (column_squares(backend, weighted(backend, data, block.weights)),)
+            totals = accumulate(
+                backend, totals, (column_sums(backend, weights, data, exact), *terms)
+            )
         return totals, cross.total()
 
     walk = Walk(dtype, width * (width if request.scatter else 2), dense=linked)
@@ -148,7 +160,7 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
     present, links = None, None
     if request.gaps and (source.traced or bool(xp.any(others[0] > 0))):
         present = count.weight - others[0]
-        present = xp.where(present > 16 * be.precision(dtype).eps * count.weight, present, 0.0)
+        present = xp.where(present > 16 * backend.precision(dtype).eps * count.weight, present, 0.0)
         offset = sums / xp.where(present > 0, present, 1.0)
     else:
         offset = sums / count.weight
@@ -156,10 +168,10 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
         squares = others[-1] - sums * offset
     else:
         if present is None:
-            scatter = be.add_outer(scatter, -sums, offset)
+            scatter = backend.add_outer(scatter, -sums, offset)
         else:
             scatter, moved, pairs = move(scatter, others[1], others[2], -offset)
             links = (moved, pairs)
-        squares = be.diagonal(scatter)
-    origin = be.cast(origin, be.wide)
+        squares = backend.diagonal(scatter)
+    origin = backend.cast(origin, backend.wide)
     return Statistics(count, origin, offset, squares, scatter, unit, present, links)

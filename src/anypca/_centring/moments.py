@@ -70,9 +70,9 @@ class Moments:
     n_features: int
     feature_names: Names | None
     _table_library: str | None
-    _be: Backend
-    _home: Backend
-    _single: bool
+    _backend: Backend
+    _destination: Backend
+    _is_float32: bool
     _gaps: bool
     _summed: Statistics | None = None
     _waiting: tuple[Array, ...] = ()
@@ -112,27 +112,38 @@ class Moments:
     @classmethod
     def _holding(
         cls,
-        found: Statistics,
-        single: bool,
-        home: Backend | None = None,
+        statistics: Statistics,
+        is_float32: bool,
+        destination: Backend | None = None,
         names: Names | None = None,
         library: str | None = None,
         grain: Any = None,
     ) -> "Moments":
-        be, gaps = found.backend, found.present is not None
-        width = found.origin.shape[0]
-        return cls(width, names, library, be, home or be, single, gaps, found, (), grain)
+        backend, gaps = statistics.backend, statistics.present is not None
+        width = statistics.origin.shape[0]
+        return cls(
+            width,
+            names,
+            library,
+            backend,
+            destination or backend,
+            is_float32,
+            gaps,
+            statistics,
+            (),
+            grain,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values: sums and never rows, and for each backend an empty array of it."""
-        sums, places = self._statistics(), (self._be, self._home)
+        sums, places = self._statistics(), (self._backend, self._destination)
         return {
             "version": _STATE_VERSION,
             "n_features": self.n_features,
             "feature_names": plain_labels(self.feature_names),
             "table_library": self._table_library,
-            "places": [be.full((0,), 0.0, be.xp.float32) for be in places],
-            "single": self._single,
+            "places": [backend.full((0,), 0.0, backend.xp.float32) for backend in places],
+            "single": self._is_float32,
             "gaps": self._gaps,
             "grain": self._grain,
             "sums": sums and (tuple(sums.count), *(getattr(sums, name) for name in _SUMS)),
@@ -143,10 +154,21 @@ class Moments:
         refuse_newer(state["version"], _STATE_VERSION, "Moments")
         sums = state["sums"] and Statistics(Count(*state["sums"][0]), *state["sums"][1:])
         labels = (from_plain_labels(state["feature_names"]), state["table_library"])
-        be, home = map(backend_of, state["places"])
+        backend, destination = map(backend_of, state["places"])
         flags = (state["single"], state["gaps"])
         vars(self).update(
-            vars(Moments(state["n_features"], *labels, be, home, *flags, sums, (), state["grain"]))
+            vars(
+                Moments(
+                    state["n_features"],
+                    *labels,
+                    backend,
+                    destination,
+                    *flags,
+                    sums,
+                    (),
+                    state["grain"],
+                )
+            )
         )
 
     @property
@@ -162,9 +184,9 @@ class Moments:
         if not isinstance(other, Moments):
             return NotImplemented
         refuse_other_width(other.n_features, self.n_features)
-        if not self._home.same_place(other._home):
+        if not self._destination.same_place(other._destination):
             raise TypeError(
-                f"Cannot merge data of {self._home} with data of {other._home}. Move the batches "
+                f"Cannot merge data of {self._destination} with data of {other._destination}. Move the batches "
                 "to one place, or pass device=."
             )
         if not (self._summed or self._waiting):
@@ -173,12 +195,16 @@ class Moments:
             return self
         if self.feature_names and other.feature_names not in (None, self.feature_names):
             other = other._in_order(self.feature_names)
+        summed = self._summed or other._summed
+        if self._summed and other._summed:
+            with self._backend.guard(self.n_features**2):
+                summed = self._summed + other._summed
         merged = replace(
             other if other.feature_names and not self.feature_names else self,
-            _single=self._single and other._single,
+            _is_float32=self._is_float32 and other._is_float32,
             _gaps=self._gaps or other._gaps,
             _grain=np.maximum(self._grains(), other._grains()),
-            _summed=add(self._summed, other._summed),
+            _summed=summed,
             _waiting=self._waiting + other._waiting,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
@@ -191,33 +217,39 @@ class Moments:
 
     def _in_order(self, names: Names) -> "Moments":
         order = np.asarray(column_order(self.feature_names or (), names))
-        found, grain = self._statistics(), np.broadcast_to(self._grains(), order.shape)[order]
-        found = found and found.take(self._be.from_numpy(order))
-        return replace(self, feature_names=names, _summed=found, _waiting=(), _grain=grain)
+        statistics, grain = self._statistics(), np.broadcast_to(self._grains(), order.shape)[order]
+        statistics = statistics and statistics.take(self._backend.from_numpy(order))
+        return replace(self, feature_names=names, _summed=statistics, _waiting=(), _grain=grain)
 
     def _grains(self) -> Any:
-        be = self._be
+        backend = self._backend
         own = self._grain is not None
-        return self._grain if own else be.grain(be.xp.float32 if self._single else be.wide)
+        return (
+            self._grain
+            if own
+            else backend.grain(backend.xp.float32 if self._is_float32 else backend.wide)
+        )
 
     def _statistics(self) -> Statistics | None:
         if not self._waiting:
             return self._summed
-        be = self._be
-        with be.guard(self.n_features * _small_batch(self.n_features)):
+        backend = self._backend
+        with backend.guard(self.n_features * _small_batch(self.n_features)):
             waiting = _measure(
-                DenseSource(be, be.xp.concat(self._waiting), Facts(Passes(), grain=self._grains())),
+                DenseSource(
+                    backend, backend.xp.concat(self._waiting), Facts(Passes(), grain=self._grains())
+                ),
                 self._gaps,
             )
-        merged: Statistics = add(self._summed, waiting)
+            merged: Statistics = add(self._summed, waiting)
         return merged
 
 
 def _measure(source: Source, gaps: bool) -> Statistics | None:
     # Nothing can be read again and the options are not yet known, so this is the careful way.
-    request = Request(source.be.wide, scatter=True, gaps=gaps, each_column=True, final=True)
+    request = Request(source.backend.wide, scatter=True, gaps=gaps, each_column=True, final=True)
     sums = measure(source, request)
-    std = source.be.xp.sqrt(source.be.xp.abs(sums.squares) / sums.count.weight)
+    std = source.backend.xp.sqrt(source.backend.xp.abs(sums.squares) / sums.count.weight)
     return replace(sums, reach=reach_of(source, sums, std))
 
 
@@ -240,26 +272,28 @@ def moments_of(
             "missing='mean', or pass the whole data or a list of batches."
         )
     check_choice("missing", missing, ("raise", "mean"))
-    given, gaps = open_batch(X, names), missing == "mean"
-    refuse_non_matrix(given.data.shape)
-    rows, width = given.data.shape
+    opened, gaps = open_batch(X, names), missing == "mean"
+    refuse_non_matrix(opened.data.shape)
+    rows, width = opened.data.shape
     refuse_too_wide(width)
     target = None if device is None else backend_at(device)
-    be, summed = target or given.be, None
+    backend, summed = target or opened.backend, None
     waiting: tuple[Array, ...] = ()
     waits = patient and 0 < rows < _small_batch(width) and weights is None
-    with be.guard(0 if waits else rows * width):
-        source = as_source(given, weights, target, progress)
+    with backend.guard(0 if waits else rows * width):
+        source = as_source(opened, weights, target, progress)
         if waits and isinstance(source, DenseSource):
-            copy = be.xp.astype(source.data[...], source.dtype, copy=True)
-            if not be.all(be.xp.isfinite(copy)):
-                refuse_bad_cells(be, copy, gaps, names=given.names)
+            copy = backend.xp.astype(source.data[...], source.dtype, copy=True)
+            if not backend.all(backend.xp.isfinite(copy)):
+                refuse_bad_cells(backend, copy, gaps, names=opened.names)
             waiting = (copy,)
         elif source.count.rows:
             summed = _measure(source, gaps)
-    single, home = source.dtype == be.xp.float32, target or given.home
-    labels = (given.names, given.table_library)
-    return Moments(width, *labels, be, home, single, gaps, summed, waiting, given.grain)
+    is_float32, destination = source.dtype == backend.xp.float32, target or opened.destination
+    labels = (opened.names, opened.table_library)
+    return Moments(
+        width, *labels, backend, destination, is_float32, gaps, summed, waiting, opened.grain
+    )
 
 
 def sum_batches(
@@ -290,11 +324,11 @@ class MomentsSource(Source):
     prefers_wide = True
 
     def __init__(self, moments: Moments) -> None:
-        be, self.statistics = moments._be, moments._statistics()
+        backend, self.statistics = moments._backend, moments._statistics()
         count = self.statistics.count if self.statistics else Count(0, 0.0)
         facts = Facts(Passes(count=1), moments.feature_names, moments._grains())
-        dtype = be.xp.float32 if moments._single else be.wide
-        super().__init__(be, (count.rows, moments.n_features), dtype, facts, count=count)
+        dtype = backend.xp.float32 if moments._is_float32 else backend.wide
+        super().__init__(backend, (count.rows, moments.n_features), dtype, facts, count=count)
         self.cells = moments.n_features**2
 
     def summed(self, gaps: bool) -> Statistics:

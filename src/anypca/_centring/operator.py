@@ -32,15 +32,20 @@ class Centred:
         shared: bool,
         iterating: bool,
     ) -> None:
-        be, xp, count, present = source.be, source.be.xp, statistics.count, statistics.present
-        self.source, self.statistics, self.be, self.dtype = source, statistics, be, dtype
+        backend, xp, count, present = (
+            source.backend,
+            source.backend.xp,
+            statistics.count,
+            statistics.present,
+        )
+        self.source, self.statistics, self.backend, self.dtype = source, statistics, backend, dtype
         self.center, self.count = bool(options.center), count
-        self.may_read = iterating or be.is_plain
+        self.may_read = iterating or backend.is_plain
         mean, std = statistics.mean, xp.sqrt(xp.abs(statistics.squares) / count.dof)
         if present is not None and source.traced:
             std = xp.where(present > 0, std, math.nan)
         elif present is not None:
-            refuse_empty_columns(be, present <= 0, source.facts.names)
+            refuse_empty_columns(backend, present <= 0, source.facts.names)
             if options.missing == "em":
                 std = std * xp.sqrt(count.weight / present)  # That of the observed cells.
         if options.scale:
@@ -50,7 +55,7 @@ class Centred:
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
         self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options)
         #: No more singular values than this can be above 0.
-        varying = xp.sum(xp.astype(sizes > 0, be.wide), axis=-1, keepdims=True)
+        varying = xp.sum(xp.astype(sizes > 0, backend.wide), axis=-1, keepdims=True)
         self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
         unit = statistics.unit
         self.mean, self.std = (mean, std) if unit is None else (mean * unit, std * unit)
@@ -69,25 +74,25 @@ class Centred:
         if self.center:
             return scatter
         mean = self.statistics.mean * factor * self.count.weight**0.5
-        return self.be.add_outer(scatter, mean, mean)
+        return self.backend.add_outer(scatter, mean, mean)
 
     def blocks(self) -> BlockCentring:
         made: BlockCentring | None = getattr(self, "_blocks", None)
         sizes = (self.statistics, self.factor, self.dtype, self.center, self.may_read)
-        return BlockCentring(self.be, *sizes) if made is None else made
+        return BlockCentring(self.backend, *sizes) if made is None else made
 
     def finite(self, matrix: Array) -> Array:
         """Put 0 for a matrix with a bad cell, which traced code cannot refuse. `gain` has its NaN."""
         if not self.source.traced:
             return matrix
-        return self.be.xp.where(self.be.xp.isfinite(self.gain)[..., None], matrix, 0.0)
+        return self.backend.xp.where(self.backend.xp.isfinite(self.gain)[..., None], matrix, 0.0)
 
     def entry_error(self, axis: int) -> float:
         """Return the relative error of an entry of `cross`, at the worst."""
         source = self.source
         by_sparse_rows = axis == COLUMNS and source.nonzeros is not None
         run = source.nonzeros if by_sparse_rows else source.run
-        return self.be.precision(self.dtype).sum_error(min(source.shape[axis], run or 0))
+        return self.backend.precision(self.dtype).sum_error(min(source.shape[axis], run or 0))
 
     def cross(self, axis: int) -> Array:
         """Return ``Z.T @ Z`` (by rows) or ``Z @ Z.T`` (by columns)."""
@@ -101,7 +106,7 @@ class Centred:
 
     def cross_within(self, basis: Array, axis: int) -> Array:
         """Return ``basis @ cross(axis) @ basis.T``, from the data times the basis."""
-        blocks, basis = self.blocks(), self.be.cast(basis, self.dtype)
+        blocks, basis = self.blocks(), self.backend.cast(basis, self.dtype)
         axes = basis * blocks.factor if axis == ROWS else basis
 
         def rows(block: Block) -> Array:
@@ -113,10 +118,10 @@ class Centred:
         return self._sum_cross(rows, basis.shape[0], axis)
 
     def _sum_cross(self, rows: Callable[[Block], Any], size: int, axis: int) -> Array:
-        be = self.be
+        backend = self.backend
 
         def visit(blocks: Iterable[Block]) -> Array:
-            total = be.cross_sum()
+            total = backend.cross_sum()
             for block in blocks:
                 add_cross(total, rows(block))
             return total.total()
@@ -125,12 +130,19 @@ class Centred:
 
     def _sparse_cross(self, axis: int) -> Array:
         """Multiply the blocks as they are, and take the mean out of the product."""
-        be, xp, blocks, weights = self.be, self.be.xp, self.blocks(), self.source.weights
+        backend, xp, blocks, weights = (
+            self.backend,
+            self.backend.xp,
+            self.blocks(),
+            self.source.weights,
+        )
         size = self.source.shape[1 - axis]
 
         def rows(block: Block) -> Any:
-            data = mapped(be, blocks.parts(block)[0], xp.multiply, blocks.factor[block.columns])
-            data = weighted(be, data, block.weights)
+            data = mapped(
+                backend, blocks.parts(block)[0], xp.multiply, blocks.factor[block.columns]
+            )
+            data = weighted(backend, data, block.weights)
             return data if axis == ROWS else data.T
 
         product = self._sum_cross(rows, size, axis)
@@ -138,40 +150,40 @@ class Centred:
             return product
         if axis == ROWS:
             offset = blocks.shifts["sparse"][1] * blocks.factor
-            return be.add_outer(product, -self.count.weight * offset, offset)
+            return backend.add_outer(product, -self.count.weight * offset, offset)
         # Centring the columns projects the roots of the weights out of both sides.
-        weights = be.full((size,), 1.0, be.wide) if weights is None else weights
+        weights = backend.full((size,), 1.0, backend.wide) if weights is None else weights
         roots = xp.sqrt(weights / self.count.weight)
         along = product @ roots
         along -= 0.5 * (along @ roots) * roots
-        return be.add_outer(be.add_outer(product, -along, roots), -roots, along)
+        return backend.add_outer(backend.add_outer(product, -along, roots), -roots, along)
 
     def apply(self, rows: Array) -> tuple[Array, Array | None]:
         """Return ``rows @ Z.T @ Z`` and, where Z is at hand, the squared lengths of ``Z @ row``."""
-        be = self.be
+        backend = self.backend
         if self.scatter is not None:
-            return be.cast(be.cast(rows, be.wide) @ self.scatter, self.dtype), None
+            return backend.cast(backend.cast(rows, backend.wide) @ self.scatter, self.dtype), None
         blocks = self.blocks()
         axes = rows * blocks.factor
 
         def terms(block: Block) -> tuple[Array, Array]:
             parts = blocks.parts(block, thin=True)
             scores = blocks.scores(block, parts, axes)
-            wide = be.cast(scores, be.wide)
-            return blocks.combined(block, parts, scores.T), be.dots(wide, wide, -2)
+            wide = backend.cast(scores, backend.wide)
+            return blocks.combined(block, parts, scores.T), backend.dots(wide, wide, -2)
 
         product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
-        return be.cast(product * blocks.factor, self.dtype), squares
+        return backend.cast(product * blocks.factor, self.dtype), squares
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""
-        blocks, mix = self.blocks(), self.be.cast(mix, self.dtype)
+        blocks, mix = self.blocks(), self.backend.cast(mix, self.dtype)
 
         def visit(run: Iterable[Block]) -> list[Array]:
             return [blocks.combined(block, blocks.parts(block, thin=True), mix) for block in run]
 
         walk = Walk(self.dtype, mix.shape[-2] * mix.shape[-1], COLUMNS)
-        panels = self.be.xp.concat(self.source.fold(visit, walk), axis=-1)
+        panels = self.backend.xp.concat(self.source.fold(visit, walk), axis=-1)
         return self.finite(panels * as_row(blocks.factor))
 
 

@@ -49,12 +49,11 @@ class Statistics:
             return self
         if not self.count.weight:
             return other
-        with self.backend.guard(self.origin.shape[0] ** 2):
-            if self.unit is None and other.unit is None:
-                return self._merge(other)
-            unit = self.backend.xp.maximum(self._used_unit(), other._used_unit())
-            unit = self.backend.xp.where(unit > 0, unit, 1.0)
-            return self.in_units(unit)._merge(other.in_units(unit))
+        if self.unit is None and other.unit is None:
+            return self._merge(other)
+        unit = self.backend.xp.maximum(self._used_unit(), other._used_unit())
+        unit = self.backend.xp.where(unit > 0, unit, 1.0)
+        return self.in_units(unit)._merge(other.in_units(unit))
 
     def _used_unit(self) -> Array:
         """Return the units, with 0 for columns of zeros, which fit any unit."""
@@ -95,7 +94,7 @@ class Statistics:
         return self.backend.full(self.origin.shape, self.count.weight, self.origin.dtype)
 
     def _merge(self, other: "Statistics") -> "Statistics":
-        be, xp = self.backend, self.backend.xp
+        backend, xp = self.backend, self.backend.xp
         mine, theirs = self.observed(), other.observed()
         present = mine + theirs
         share = theirs / xp.where(present > 0, present, 1.0)
@@ -116,7 +115,9 @@ class Statistics:
         if self.scatter is None or other.scatter is None:
             return merged
         if merged.present is None:
-            merged.scatter = be.add_outer(self.scatter + other.scatter, mine * share * gap, gap)
+            merged.scatter = backend.add_outer(
+                self.scatter + other.scatter, mine * share * gap, gap
+            )
         else:
             parts = zip(self._moved(-share * gap), other._moved((1 - share) * gap), strict=True)
             merged.scatter, cross, pairs = (a + b for a, b in parts)

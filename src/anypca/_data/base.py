@@ -21,10 +21,10 @@ class Block(NamedTuple):
     rows: slice
     columns: slice
 
-    def row_weights(self, be: Backend, dtype: DType) -> Array:
+    def row_weights(self, backend: Backend, dtype: DType) -> Array:
         if self.weights is None:
-            return be.full((self.data.shape[-2],), 1.0, dtype)
-        return be.cast(self.weights, dtype)
+            return backend.full((self.data.shape[-2],), 1.0, dtype)
+        return backend.cast(self.weights, dtype)
 
 
 class Walk(NamedTuple):
@@ -74,9 +74,9 @@ def add(first: Any, second: Any) -> Any:
     return first + second
 
 
-def accumulate(be: Backend, totals: tuple[Array, ...] | None, terms: tuple[Array, ...]) -> Any:
+def accumulate(backend: Backend, totals: tuple[Array, ...] | None, terms: tuple[Array, ...]) -> Any:
     """Add freshly made arrays to their running sums."""
-    return tuple(map(be.accumulate, totals or (None,) * len(terms), terms))
+    return tuple(map(backend.accumulate, totals or (None,) * len(terms), terms))
 
 
 class Source:
@@ -96,7 +96,7 @@ class Source:
 
     def __init__(
         self,
-        be: Backend,
+        backend: Backend,
         shape: tuple[int, ...],
         dtype: DType,
         facts: Facts,
@@ -104,15 +104,15 @@ class Source:
         count: Count | None = None,
     ) -> None:
         #: The backend that computes, and the dtype of the model.
-        self.be, self.dtype = be, dtype
+        self.backend, self.dtype = backend, dtype
         self.stack, self.shape, self.cells = shape[:-2], shape[-2:], math.prod(shape)
         self.facts, self.traced, self.weights = facts, facts.traced, weights
-        self.count = count_of(be, weights, shape[-2]) if count is None else count
+        self.count = count_of(backend, weights, shape[-2]) if count is None else count
 
     @property
     def promise(self) -> Precision:
         """The accuracy owed for this data."""
-        promise = self.be.precision(self.dtype)
+        promise = self.backend.precision(self.dtype)
         return ONE_PASS_DOUBLE if promise is DOUBLE and not self.has_rows else promise
 
     def matrices(self, span: slice) -> "Source":
@@ -129,12 +129,12 @@ class Source:
 
     def sum(self, terms: Callable[[Block], tuple[Array, ...]], walk: Walk) -> Any:
         """Sum arrays over all blocks, in the widest float."""
-        be = self.be
+        backend = self.backend
 
         def visit(blocks: Iterable[Block]) -> Any:
             totals = None
             for block in blocks:
-                totals = accumulate(be, totals, terms(block))
+                totals = accumulate(backend, totals, terms(block))
             return totals
 
         return self.fold(visit, walk)
@@ -143,11 +143,13 @@ class Source:
         self, function: Callable[[Block], Array], like: Array, walk: Walk, out: Any
     ) -> Any:
         """Stack the results for all rows, each shaped and typed as `like` but for its length."""
-        be = self.be
-        if out is None and not be.is_mutable:
-            return be.xp.concat(self.fold(lambda blocks: [*map(function, blocks)], walk))
+        backend = self.backend
+        if out is None and not backend.is_mutable:
+            return backend.xp.concat(self.fold(lambda blocks: [*map(function, blocks)], walk))
         if out is None:
-            out = be.xp.empty((self.shape[0], *like.shape[1:]), dtype=like.dtype, device=be.device)
+            out = backend.xp.empty(
+                (self.shape[0], *like.shape[1:]), dtype=like.dtype, device=backend.device
+            )
 
         def visit(blocks: Iterable[Block]) -> None:
             for block in blocks:

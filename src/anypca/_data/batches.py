@@ -24,12 +24,12 @@ def without_label(batch: Any) -> Any:
 
 def open_batch(batch: Any, names: Names | None = None) -> Input:
     """Open rows that are to be summed up. Sums carry no gradient."""
-    given = open_input(batch, names, view=False)
-    if given.kind == "array" and given.be.is_traced(given.data):
+    opened = open_input(batch, names, view=False)
+    if opened.kind == "array" and opened.backend.is_traced(opened.data):
         raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
-    if given.be.name == "numpy" or isinstance(batch, Input):
-        return given
-    return open_input(given.be.detach(batch))
+    if opened.backend.name == "numpy" or isinstance(batch, Input):
+        return opened
+    return open_input(opened.backend.detach(batch))
 
 
 def refuse_other_width(width: int, expected: int) -> None:
@@ -81,41 +81,43 @@ class BatchSource(Source):
     has_columns, fetch_cost = False, FETCH_COST
 
     def __init__(
-        self, be: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool
+        self, backend: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool
     ) -> None:
         self.batches, grain = batches, 0.0
-        rows, single, labelled, parts = 0, True, is_labelled(weights), []
+        rows, is_float32, labelled, parts = 0, True, is_labelled(weights), []
         for batch, _, part in weighted_batches(batches, weights if labelled else None):
-            given, rows = open_batch(batch, first.names), rows + length_of(batch)
-            single &= given.be.is_single(given.data.dtype)
-            if given.shape[1:] == first.shape[1:]:
-                grain = np.maximum(grain, given.grain)
+            opened, rows = open_batch(batch, first.names), rows + length_of(batch)
+            is_float32 &= opened.backend.gives_float32(opened.data.dtype)
+            if opened.shape[1:] == first.shape[1:]:
+                grain = np.maximum(grain, opened.grain)
             parts.append(part)
         weights = np.concatenate(list(map(on_host, parts))) if labelled else weights
-        dtype: DType = be.xp.float32 if single else be.wide
+        dtype: DType = backend.xp.float32 if is_float32 else backend.wide
         facts, weights = (
             Facts(Passes(progress, 1), first.names, grain),
-            checked_weights(be, weights, rows),
+            checked_weights(backend, weights, rows),
         )
-        super().__init__(be, (rows, first.data.shape[1]), dtype, facts, weights)
+        super().__init__(backend, (rows, first.data.shape[1]), dtype, facts, weights)
         #: That of each pass so far.
         self.checksums: list[float] = []
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
-        be, xp = self.be, self.be.xp
+        backend, xp = self.backend, self.backend.xp
         total, checksum = None, 0.0
         with self.facts.passes.begin(self.shape[0]) as advance:
             for batch, start, weights in weighted_batches(self.batches, self.weights):
-                given = open_batch(batch, self.facts.names)
-                refuse_non_matrix(given.data.shape)
-                rows, width = given.data.shape
+                opened = open_batch(batch, self.facts.names)
+                refuse_non_matrix(opened.data.shape)
+                rows, width = opened.data.shape
                 refuse_other_width(width, self.shape[1])
-                piece = resident(be, moved(given, be), self.facts.of_piece(), weights, (start, 0))
+                piece = resident(
+                    backend, moved(opened, backend), self.facts.of_piece(), weights, (start, 0)
+                )
                 total = add(total, work(piece))
                 checksum += float(xp.sum(magnitudes(piece, gaps=True, weigh=True)))
                 if advance:
                     advance(rows)
-        tolerance = 1e3 * be.precision(be.wide).eps * math.sqrt(self.shape[0])
+        tolerance = 1e3 * backend.precision(backend.wide).eps * math.sqrt(self.shape[0])
         self.checksums.append(checksum)
         if not math.isclose(checksum, self.checksums[0], rel_tol=tolerance):
             raise ValueError(

@@ -13,26 +13,26 @@ class Sparse:
     __array_ufunc__ = None  # Makes ``dense @ sparse`` come here.
     ndim = 2
 
-    def __init__(self, be: Backend, values: Array, columns: Array, starts: Array, width: int):
-        self.be, self.values, self.columns, self.starts = be, values, columns, starts
+    def __init__(self, backend: Backend, values: Array, columns: Array, starts: Array, width: int):
+        self.backend, self.values, self.columns, self.starts = backend, values, columns, starts
         self.shape = (starts.shape[0] - 1, width)
         self.dtype = values.dtype
 
     @classmethod
-    def of(cls, be: Backend, matrix: Any) -> "Sparse":
-        return cls(be, *be.sparse.parts(matrix), matrix.shape[1])
+    def of(cls, backend: Backend, matrix: Any) -> "Sparse":
+        return cls(backend, *backend.sparse.parts(matrix), matrix.shape[1])
 
     @cached_property
     def native(self) -> Any:
-        return self.be.sparse.matrix(self.values, self.columns, self.starts, self.shape[1])
+        return self.backend.sparse.matrix(self.values, self.columns, self.starts, self.shape[1])
 
     @cached_property
     def native_transpose(self) -> Any:
-        return self.be.sparse.transpose(self.native)
+        return self.backend.sparse.transpose(self.native)
 
     @property
     def T(self) -> "Sparse":
-        return Sparse.of(self.be, self.native_transpose)
+        return Sparse.of(self.backend, self.native_transpose)
 
     def __matmul__(self, dense: Array) -> Array:
         return self.native @ dense
@@ -45,80 +45,83 @@ class Sparse:
     def with_values(self, values: Array) -> "Sparse":
         if values is self.values:
             return self
-        return Sparse(self.be, values, self.columns, self.starts, self.shape[1])
+        return Sparse(self.backend, values, self.columns, self.starts, self.shape[1])
 
     def rows(self, start: int, stop: int) -> "Sparse":
         starts = self.starts[start : stop + 1]
         first, last = int(starts[0]), int(starts[-1])
         values, columns = self.values[first:last], self.columns[first:last]
-        return Sparse(self.be, values, columns, starts - first, self.shape[1])
+        return Sparse(self.backend, values, columns, starts - first, self.shape[1])
 
     def per_cell(self, per_row: Array) -> Array:
         """Return the entry of each stored cell's row."""
-        cells = self.be.arange(self.values.shape[0])
-        return per_row[self.be.xp.searchsorted(self.starts, cells, side="right") - 1]
+        cells = self.backend.arange(self.values.shape[0])
+        return per_row[self.backend.xp.searchsorted(self.starts, cells, side="right") - 1]
 
     def dense(self) -> Array:
-        floating = cast(self.be, self, self.be.working_dtype(self.dtype))
-        return self.be.sparse.dense(floating.native)
+        floating = cast(self.backend, self, self.backend.working_dtype(self.dtype))
+        return self.backend.sparse.dense(floating.native)
 
     def dense_runs(self) -> Iterator[tuple[slice, Array]]:
         """Yield the rows as dense blocks of bounded size."""
-        step = max(1, self.be.block_budget // (32 * self.shape[1]))
+        step = max(1, self.backend.block_budget // (32 * self.shape[1]))
         for start in range(0, self.shape[0], step):
             stop = min(start + step, self.shape[0])
             yield slice(start, stop), self.rows(start, stop).dense()
 
 
-def mapped(be: Backend, data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
+def mapped(backend: Backend, data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
     """Apply ``function(cells, *their columns' values)``, which must keep 0 at 0."""
     if isinstance(data, Sparse):
         return data.with_values(function(data.values, *(v[data.columns] for v in per_column)))
     return function(data, *map(as_row, per_column))
 
 
-def cast(be: Backend, data: Any, dtype: DType) -> Any:
+def cast(backend: Backend, data: Any, dtype: DType) -> Any:
     if isinstance(data, Sparse):
-        return data.with_values(be.cast(data.values, dtype))
-    return be.cast(data, dtype)
+        return data.with_values(backend.cast(data.values, dtype))
+    return backend.cast(data, dtype)
 
 
-def filled(be: Backend, data: Any, values: Array) -> Any:
+def filled(backend: Backend, data: Any, values: Array) -> Any:
     """Replace NaN by the column's entry of `values`."""
     return mapped(
-        be, data, lambda cells, fill: be.xp.where(be.xp.isnan(cells), fill, cells), values
+        backend,
+        data,
+        lambda cells, fill: backend.xp.where(backend.xp.isnan(cells), fill, cells),
+        values,
     )
 
 
-def shifted(be: Backend, data: Any, origin: Array, unit: Array | None = None) -> Any:
+def shifted(backend: Backend, data: Any, origin: Array, unit: Array | None = None) -> Any:
     """Return ``data / unit - origin``. Sparse data fills in only where `origin` is not 0."""
-    xp, dtype = be.xp, origin.dtype
+    xp, dtype = backend.xp, origin.dtype
     if unit is not None:
-        data = mapped(be, cast(be, data, dtype), xp.divide, be.cast(unit, dtype))
+        data = mapped(backend, cast(backend, data, dtype), xp.divide, backend.cast(unit, dtype))
     if not isinstance(data, Sparse):
-        return be.shifted(data, origin)
-    data, moved = cast(be, data, dtype), xp.nonzero(origin)[0]
+        return backend.shifted(data, origin)
+    data, moved = cast(backend, data, dtype), xp.nonzero(origin)[0]
     if not moved.shape[0]:
         return data
     rows, width = data.shape
     values, columns = xp.tile(-origin[moved], (rows,)), xp.tile(moved, (rows,))
-    shift = be.sparse.matrix(values, columns, be.arange(rows + 1) * moved.shape[0], width)
-    return Sparse.of(be, data.native + shift)
+    shift = backend.sparse.matrix(values, columns, backend.arange(rows + 1) * moved.shape[0], width)
+    return Sparse.of(backend, data.native + shift)
 
 
-def weighted(be: Backend, data: Any, weights: Array | None) -> Any:
+def weighted(backend: Backend, data: Any, weights: Array | None) -> Any:
     """Multiply each row by the root of its weight, so that cross products carry the weight."""
     if weights is None:
         return data
-    roots = be.cast(be.xp.sqrt(weights), data.dtype)
+    roots = backend.cast(backend.xp.sqrt(weights), data.dtype)
     if not isinstance(data, Sparse):
         return data * roots[:, None]
     return data.with_values(data.values * data.per_cell(roots))
 
 
-def only_rows(be: Backend, data: Any, counted: Array) -> Any:
+def only_rows(backend: Backend, data: Any, counted: Array) -> Any:
     """Put 0 in the rows that do not count, because 0 times NaN or inf would not be 0."""
-    zero = be.full((), 0, data.dtype)
+    zero = backend.full((), 0, data.dtype)
     if not isinstance(data, Sparse):
-        return be.xp.where(counted[:, None], data, zero)
-    return data.with_values(be.xp.where(data.per_cell(counted), data.values, zero))
+        return backend.xp.where(counted[:, None], data, zero)
+    return data.with_values(backend.xp.where(data.per_cell(counted), data.values, zero))

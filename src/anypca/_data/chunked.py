@@ -20,16 +20,20 @@ class StoreSource(Source):
     max_aligned_bytes = 256 * MB
     fetch_cost = FETCH_COST
 
-    def __init__(self, be: Backend, store: Any, facts: Facts, weights: Array | None) -> None:
-        single = HOST.is_single(store.dtype)
+    def __init__(self, backend: Backend, store: Any, facts: Facts, weights: Array | None) -> None:
+        is_float32 = HOST.gives_float32(store.dtype)
         super().__init__(
-            be, tuple(store.shape), be.xp.float32 if single else be.wide, facts, weights
+            backend,
+            tuple(store.shape),
+            backend.xp.float32 if is_float32 else backend.wide,
+            facts,
+            weights,
         )
         self.store = store
 
     def _step(self, axis: int) -> int:
         line_bytes = self.shape[1 - axis] * max(4, self.store.dtype.itemsize)
-        step = max(1, self.be.block_budget // line_bytes)
+        step = max(1, self.backend.block_budget // line_bytes)
         chunk = (getattr(self.store, "chunks", None) or (1, 1))[axis]
         if chunk * line_bytes <= self.max_aligned_bytes:
             return int(max(chunk, step - step % chunk))
@@ -47,6 +51,8 @@ class StoreSource(Source):
 
     def _piece(self, span: slice, axis: int) -> Resident:
         rows, columns = (span, slice(0, None)) if axis == ROWS else (slice(0, None), span)
-        data = self.be.from_numpy(np.asarray(self.store[rows, columns]))
+        data = self.backend.from_numpy(np.asarray(self.store[rows, columns]))
         weights = None if self.weights is None else self.weights[rows]
-        return resident(self.be, data, self.facts.of_piece(), weights, (rows.start, columns.start))
+        return resident(
+            self.backend, data, self.facts.of_piece(), weights, (rows.start, columns.start)
+        )

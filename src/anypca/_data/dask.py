@@ -9,7 +9,7 @@ from typing import Any
 import dask
 import numpy as np
 
-from anypca._backends import Array, Backend
+from anypca._backends import MB, Array, Backend
 from anypca._data.base import ROWS, Block, Facts, Passes, Source, Walk, add
 from anypca._data.inputs import Input, open_input
 from anypca._data.memory import SPARSE_BLOCK_ROWS, Resident, resident
@@ -20,15 +20,16 @@ _JOINED_CELLS = 2**24
 
 
 def _on_chunk(work: Callable[[Resident], Any], chunk: Any, weights: Any, corner: Any) -> Any:
-    given = open_input(chunk, view=False)
-    if 0 in given.data.shape:
+    opened = open_input(chunk, view=False)
+    if 0 in opened.data.shape:
         return None
-    with given.be.guard(math.prod(given.data.shape)), given.be.threads.one_core():
-        return work(resident(given.be, given.data, Facts(Passes()), weights, corner))
+    with opened.backend.guard(math.prod(opened.data.shape)), opened.backend.threads.one_core():
+        return work(resident(opened.backend, opened.data, Facts(Passes()), weights, corner))
 
 
-def _merge(*parts: Any) -> Any:
-    return functools.reduce(add, parts)
+def _merge(backend: Backend, *parts: Any) -> Any:
+    with backend.guard(MB):
+        return functools.reduce(add, parts)
 
 
 def _map_chunk(
@@ -40,7 +41,7 @@ def _map_chunk(
         return piece.fold(lambda blocks: [*map(function, blocks)], walk)
 
     parts = _on_chunk(work, chunk, None if weights is None else weights[top:bottom], (top, 0))
-    return like if parts is None else open_input(like).be.xp.concat(parts)
+    return like if parts is None else open_input(like).backend.xp.concat(parts)
 
 
 class DaskSource(Source):
@@ -49,10 +50,12 @@ class DaskSource(Source):
     fetch_cost = 2000.0
     prefers_wide = True  # So that steep float32 data, too, is read only once.
 
-    def __init__(self, given: Input, facts: Facts, weights: Array | None) -> None:
-        be: Backend = given.be
-        super().__init__(be, given.data.shape, be.working_dtype(given.dtype), facts, weights)
-        self.array = given.data
+    def __init__(self, opened: Input, facts: Facts, weights: Array | None) -> None:
+        backend: Backend = opened.backend
+        super().__init__(
+            backend, opened.data.shape, backend.working_dtype(opened.dtype), facts, weights
+        )
+        self.array = opened.data
         if open_input(self.array._meta).kind == "sparse":
             # Counting would cost a pass. The plan only needs to know that the data is sparse.
             self.nonzeros = math.prod(self.shape) // 20
@@ -63,9 +66,11 @@ class DaskSource(Source):
         across = 1 - axis
         if self.array.numblocks[across] == 1:
             return self.array
-        most = max(1, _JOINED_CELLS // self.shape[across])
-        fitting = max(self.array.chunks[axis]) <= most
-        return self.array.rechunk({axis: self.array.chunks[axis] if fitting else most, across: -1})
+        at_most = max(1, _JOINED_CELLS // self.shape[across])
+        fitting = max(self.array.chunks[axis]) <= at_most
+        return self.array.rechunk(
+            {axis: self.array.chunks[axis] if fitting else at_most, across: -1}
+        )
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
         array = self._whole_lines(axis)
@@ -80,7 +85,7 @@ class DaskSource(Source):
         leaves = parts
         while len(parts) > 1:
             groups = range(0, len(parts), _FAN_IN)
-            parts = [dask.delayed(_merge)(*parts[at : at + _FAN_IN]) for at in groups]
+            parts = [dask.delayed(_merge)(self.backend, *parts[at : at + _FAN_IN]) for at in groups]
         with self.facts.passes.begin(len(leaves), "chunks") as advance:
             return self._compute(parts[0], leaves, advance)
 

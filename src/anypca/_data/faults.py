@@ -17,57 +17,57 @@ def column_label(names: Names | None, index: int) -> str:
 
 
 def refuse_bad_cells(
-    be: Backend, data: Any, gaps: bool, first_row: int = 0, names: Names | None = None
+    backend: Backend, data: Any, gaps: bool, first_row: int = 0, names: Names | None = None
 ) -> None:
     """Raise for the first cell that is infinite, or NaN where `gaps` are not allowed."""
-    xp, flag = be.xp, be.xp.float32
+    xp, flag = backend.xp, backend.xp.float32
     problems = [
         (xp.isinf, "infinity (inf)", "Replace it with a finite value or NaN, or drop the row.")
     ]
     if not gaps:
         way_out = "Drop or fill it, or fit with missing='mean' or missing='em'."
         problems.append((xp.isnan, "NaN (a missing or masked cell)", way_out))
-    data = cast(be, data, be.working_dtype(data.dtype))
+    data = cast(backend, data, backend.working_dtype(data.dtype))
     data = data if data.ndim == 2 else xp.reshape(data, (-1, data.shape[-1]))
     for test, what, way_out in problems:
-        bad = cast(be, mapped(be, data, test), flag)
-        bad_rows = bad @ be.full((data.shape[1],), 1.0, flag)
+        bad = cast(backend, mapped(backend, data, test), flag)
+        bad_rows = bad @ backend.full((data.shape[1],), 1.0, flag)
         if bool(xp.any(bad_rows > 0)):
             row = int(xp.nonzero(bad_rows)[0][0])
-            column = int(xp.argmax(be.cast(be.arange(data.shape[0]) == row, flag) @ bad))
+            column = int(xp.argmax(backend.cast(backend.arange(data.shape[0]) == row, flag) @ bad))
             raise BadCell(
                 f"Input contains {what} at row {first_row + row}, "
                 f"column {column_label(names, column)}. {way_out}"
             )
 
 
-def refuse_empty_columns(be: Backend, empty: Array, names: Names | None) -> None:
-    if bool(be.xp.any(empty)):
-        indices = be.to_numpy(be.xp.nonzero(empty)[-1])
+def refuse_empty_columns(backend: Backend, empty: Array, names: Names | None) -> None:
+    if bool(backend.xp.any(empty)):
+        indices = backend.to_numpy(backend.xp.nonzero(empty)[-1])
         labels = listing(column_label(names, int(index)) for index in indices)
         raise BadCell(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
 
 
 def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
     """Return each column's sum of absolute values, or raise for a bad cell."""
-    be, xp = source.be, source.be.xp
+    backend, xp = source.backend, source.backend.xp
 
     def terms(block: Block) -> tuple[Array]:
-        sizes = mapped(be, cast(be, block.data, be.wide), xp.abs)
-        ones = (block if weigh else block._replace(weights=None)).row_weights(be, be.wide)
+        sizes = mapped(backend, cast(backend, block.data, backend.wide), xp.abs)
+        ones = (block if weigh else block._replace(weights=None)).row_weights(backend, backend.wide)
         sums = ones @ sizes
         if not source.traced:
-            if be.all(xp.isfinite(sums)):
+            if backend.all(xp.isfinite(sums)):
                 return (sums,)
-            refuse_bad_cells(be, block.data, gaps, block.rows.start, source.facts.names)
-        return (ones @ filled(be, sizes, xp.zeros_like(sums)),)
+            refuse_bad_cells(backend, block.data, gaps, block.rows.start, source.facts.names)
+        return (ones @ filled(backend, sizes, xp.zeros_like(sums)),)
 
-    return source.sum(terms, Walk(be.wide))[0]
+    return source.sum(terms, Walk(backend.wide))[0]
 
 
-def power_of_two(be: Backend, size: Array, max_exponent: int) -> Array:
+def power_of_two(backend: Backend, size: Array, max_exponent: int) -> Array:
     """Return a power of two near each size, and 1 for a size of 0."""
-    xp = be.xp
+    xp = backend.xp
     exponent = xp.round(xp.log2(xp.where(size > 0, size, 1.0)))
     exponent = xp.where(exponent > max_exponent, float(max_exponent), exponent)
     return 2.0 ** xp.where(exponent < -max_exponent, float(-max_exponent), exponent)

@@ -79,8 +79,8 @@ def _pandas_index(labels: Sequence[Hashable]) -> Any:
 
 def _numbers(frame: nw.DataFrame[Any]) -> tuple[Array, Array]:
     schema = frame.schema
-    single = all(dtype == nw.Float32 for dtype in schema.values())
-    values = np.empty(frame.shape, np.float32 if single else np.float64, order="F")
+    is_float32 = all(dtype == nw.Float32 for dtype in schema.values())
+    values = np.empty(frame.shape, np.float32 if is_float32 else np.float64, order="F")
     refused, grains = [], np.zeros(len(schema))
     for index, (name, dtype) in enumerate(schema.items()):
         column = frame.get_column(name)

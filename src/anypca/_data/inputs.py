@@ -20,9 +20,9 @@ class Input:
     data: Any
     kind: Literal["array", "sparse", "store", "dask"]
     #: Where `data` is. That is NumPy for another library's host memory, viewed in place.
-    be: Backend
+    backend: Backend
     #: The user's library and device, and the dtype there.
-    home: Backend
+    destination: Backend
     dtype: DType
     names: Names | None = None
     table_library: str | None = None
@@ -37,7 +37,7 @@ class Input:
 
     @property
     def grain(self) -> Any:
-        return self.home.grain(self.dtype) if self.grains is None else self.grains
+        return self.destination.grain(self.dtype) if self.grains is None else self.grains
 
 
 def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Input:
@@ -55,22 +55,22 @@ def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Inpu
         return open_input(open_input(X.to_frame().T, names).data[0])
     if is_a(X, "dask.array", "Array"):
         chunk = open_input(X._meta, view=False)
-        return Input(X, "dask", chunk.be, chunk.home, X.dtype)
+        return Input(X, "dask", chunk.backend, chunk.destination, X.dtype)
     if is_a(X, "torch.masked", "MaskedTensor"):
         cells = X.get_data()
         cells = cells if cells.is_floating_point() else cells.to(backend_of(cells).wide)
         X = cells.masked_fill(~X.get_mask(), np.nan)
-    home, sparse = backend_of(X), _is_sparse(X)
-    stored = home is HOST and _is_stored(X)
+    destination, sparse = backend_of(X), _is_sparse(X)
+    stored = destination is HOST and _is_stored(X)
     if stored:
         X = Stored(X)
         if X.ndim != 2 and hasattr(X.store, "dimensions"):  # Only a matrix is read in blocks.
             X, stored = X[...], False
-    elif home is HOST and not sparse:
+    elif destination is HOST and not sparse:
         if is_a(X, "xarray", "DataArray") and X.ndim == 2:
             return replace(open_input(_as_numpy(X)), index=X.indexes.get(X.dims[0]))
         X = _as_numpy(X)
-    if not home.is_real(X.dtype):
+    if not destination.is_real(X.dtype):
         raise ValueError(
             "Complex data not supported. Put the real and imaginary parts in separate columns."
             if "complex" in str(X.dtype)
@@ -80,18 +80,18 @@ def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Inpu
     if sparse:
         if len(X.shape) != 2:
             refuse_non_matrix(X.shape)
-        data = Sparse.of(home, X)
-        parts = [home.host_view(part) for part in (data.values, data.columns, data.starts)]
+        data = Sparse.of(destination, X)
+        parts = [destination.host_view(part) for part in (data.values, data.columns, data.starts)]
         if view and parts[0] is not None:
             data = Sparse(HOST, parts[0], parts[1], parts[2], data.shape[1])
-            return Input(data, "sparse", HOST, home, X.dtype)
-        return Input(data, "sparse", home, home, X.dtype)
+            return Input(data, "sparse", HOST, destination, X.dtype)
+        return Input(data, "sparse", destination, destination, X.dtype)
     if stored:
         return Input(X, "store", HOST, HOST, X.dtype)
-    viewed = home.host_view(X) if view else None
+    viewed = destination.host_view(X) if view else None
     if viewed is None:
-        return Input(X, "array", home, home, X.dtype)
-    return Input(viewed, "array", HOST, home, X.dtype)
+        return Input(X, "array", destination, destination, X.dtype)
+    return Input(viewed, "array", HOST, destination, X.dtype)
 
 
 def _is_sparse(X: Any) -> bool:
@@ -133,19 +133,19 @@ def unnamed(X: Any) -> Any:
     return replace(open_input(X), names=None) if hasattr(X, "columns") else positional(X)
 
 
-def host_rows(X: Any, names: Names | None, most: int, row: int | None) -> Array:
-    """Return one `row`, or at `most` evenly spaced ones, as a dense NumPy array."""
-    given = open_input(X, names)
-    refuse_non_matrix(given.data.shape)
-    count = given.data.shape[0]
-    picks = range(count)[:: -(-count // most)] if row is None else range(count)[row:][:1]
+def host_rows(X: Any, names: Names | None, at_most: int, row: int | None) -> Array:
+    """Return one `row`, or `at_most` evenly spaced ones, as a dense NumPy array."""
+    opened = open_input(X, names)
+    refuse_non_matrix(opened.data.shape)
+    count = opened.data.shape[0]
+    picks = range(count)[:: -(-count // at_most)] if row is None else range(count)[row:][:1]
     if not picks:
         raise ValueError(f"There is no row {row or 0} among {count} rows.")
-    if isinstance(given.data, Sparse):
-        return moved(given, HOST).native[np.asarray(picks)].toarray()
-    rows = given.data[picks.start : picks[-1] + 1 : picks.step, :]
-    rows = rows.compute() if given.kind == "dask" else rows
-    return rows.toarray() if _is_sparse(rows) else given.be.to_numpy(rows)
+    if isinstance(opened.data, Sparse):
+        return moved(opened, HOST).native[np.asarray(picks)].toarray()
+    rows = opened.data[picks.start : picks[-1] + 1 : picks.step, :]
+    rows = rows.compute() if opened.kind == "dask" else rows
+    return rows.toarray() if _is_sparse(rows) else opened.backend.to_numpy(rows)
 
 
 def refuse_non_matrix(shape: tuple[int, ...]) -> None:
@@ -166,12 +166,14 @@ def refuse_non_matrix(shape: tuple[int, ...]) -> None:
         )
 
 
-def moved(given: Input, be: Backend) -> Any:
+def moved(opened: Input, backend: Backend) -> Any:
     """Return data in memory on another backend."""
-    data = given.data
-    if given.be.same_place(be):
+    data = opened.data
+    if opened.backend.same_place(backend):
         return data
     if isinstance(data, Sparse):
-        parts = [be.adopt(part, given.be) for part in (data.values, data.columns, data.starts)]
-        return Sparse(be, parts[0], parts[1], parts[2], data.shape[1])
-    return be.adopt(data[...], given.be)
+        parts = [
+            backend.adopt(part, opened.backend) for part in (data.values, data.columns, data.starts)
+        ]
+        return Sparse(backend, parts[0], parts[1], parts[2], data.shape[1])
+    return backend.adopt(data[...], opened.backend)

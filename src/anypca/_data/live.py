@@ -15,20 +15,28 @@ class Live(NamedTuple):
 
 def opened_apart(X: Any, weights: Any, target: Backend | None) -> tuple[Input, Any, Live | None]:
     """Return the opened input and the weights as constants, and what is live, if anything is."""
-    given = open_input(X)
-    owner = given.be if weights is None else backend_of(weights)
+    opened = open_input(X)
+    owner = opened.backend if weights is None else backend_of(weights)
     live_weights = weights is not None and owner.tracks_gradient(weights)
-    if not (live_weights or (given.kind == "array" and given.be.tracks_gradient(given.data))):
-        return given, weights, None
-    home = target or given.home
-    if live_weights and (given.kind != "array" or owner.name != home.name):
+    if not (
+        live_weights or (opened.kind == "array" and opened.backend.tracks_gradient(opened.data))
+    ):
+        return opened, weights, None
+    destination = target or opened.destination
+    if live_weights and (opened.kind != "array" or owner.name != destination.name):
         raise ValueError(
             f"sample_weight carries derivatives, so X must be a dense {owner.name} array. Convert "
             "X, or detach the weights."
         )
-    rows = home.adopt(given.data, given.be) if given.be.name == home.name else None
-    rows = home.adopt(given.data[...], given.be) if rows is None else rows
-    live = Live(rows, home.adopt(weights, owner) if live_weights else None)
+    rows = (
+        destination.adopt(opened.data, opened.backend)
+        if opened.backend.name == destination.name
+        else None
+    )
+    rows = destination.adopt(opened.data[...], opened.backend) if rows is None else rows
+    live = Live(rows, destination.adopt(weights, owner) if live_weights else None)
     weights = owner.detach(weights) if live_weights else weights
-    constant = open_input(home.detach(rows), view=not (live_weights and owner.is_traced(weights)))
-    return constant, weights, live if live_weights or home.tracks_gradient(rows) else None
+    constant = open_input(
+        destination.detach(rows), view=not (live_weights and owner.is_traced(weights))
+    )
+    return constant, weights, live if live_weights or destination.tracks_gradient(rows) else None

@@ -25,14 +25,16 @@ class Resident(Source):
 
     def __init__(
         self,
-        be: Backend,
+        backend: Backend,
         data: Any,
         facts: Facts,
         weights: Array | None = None,
         corner: tuple[int, int] = (0, 0),
         count: Count | None = None,
     ) -> None:
-        super().__init__(be, tuple(data.shape), be.working_dtype(data.dtype), facts, weights, count)
+        super().__init__(
+            backend, tuple(data.shape), backend.working_dtype(data.dtype), facts, weights, count
+        )
         self.data, self.corner = data, corner
         if isinstance(data, Sparse):
             self.nonzeros = data.values.shape[0]
@@ -52,16 +54,16 @@ class Resident(Source):
 
     def workers(self, cells: int, walk: Walk) -> int:
         """Return how many threads share a pass; 0 where BLAS should use its own."""
-        work = cells * (self.be.costs.stream + walk.result_cells / self.shape[1 - walk.axis])
+        work = cells * (self.backend.costs.stream + walk.result_cells / self.shape[1 - walk.axis])
         if work < 2 * _WORK_PER_THREAD:
             return 1
-        workers = min(self.be.threads.workers(), int(work / _WORK_PER_THREAD))
+        workers = min(self.backend.threads.workers(), int(work / _WORK_PER_THREAD))
         return workers if 12 * walk.result_cells * workers <= _RESULT_BUDGET else 0
 
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool
     ) -> Any:
-        threads, passes = self.be.threads, self.facts.passes
+        threads, passes = self.backend.threads, self.facts.passes
         if len(runs) == 1 and not (blas or passes.shown):  # Spares small fits the contexts.
             passes.count += 1
             return visit(self._served(runs[0], walk.axis, None))
@@ -74,11 +76,11 @@ class Resident(Source):
             return functools.reduce(add, threads.map(visit, runs))
 
     def _served(self, blocks: Iterable[Block], axis: int, advance: Any) -> Iterator[Block]:
-        be, all_count = self.be, self.count.is_known and self.count.rows == self.shape[0]
+        backend, all_count = self.backend, self.count.is_known and self.count.rows == self.shape[0]
         for block in blocks:
-            be.threads.stop_if_abandoned()
+            backend.threads.stop_if_abandoned()
             if not (all_count or block.weights is None):
-                block = block._replace(data=only_rows(be, block.data, block.weights != 0))
+                block = block._replace(data=only_rows(backend, block.data, block.weights != 0))
             yield block
             if advance:
                 advance(block.data.shape[axis - 2])
@@ -88,10 +90,10 @@ class DenseSource(Resident):
     """A dense matrix, or a stack of them."""
 
     def matrices(self, span: slice) -> Source:
-        flat = self.be.xp.reshape(self.data, (math.prod(self.stack), *self.shape))
+        flat = self.backend.xp.reshape(self.data, (math.prod(self.stack), *self.shape))
         data = flat[span.start if span.stop == span.start + 1 else span, ...]
         facts = self.facts if math.prod(self.stack) == 1 else self.facts.of_piece()
-        return DenseSource(self.be, data, facts, self.weights, count=self.count)
+        return DenseSource(self.backend, data, facts, self.weights, count=self.count)
 
     def fold(self, visit: Visit, walk: Walk) -> Any:
         length, width = self.shape[walk.axis], self.shape[1 - walk.axis]
@@ -101,9 +103,9 @@ class DenseSource(Resident):
             return self.share_out(visit, [[whole]], walk, blas=False)
         workers = self.workers(length * width, walk)
         shares = max(1, workers)
-        line_bytes = width * self.be.precision(walk.dtype).bytes
-        step = max(self.be.best_block // line_bytes, 8 * walk.result_cells // width)
-        step = max(1, min(step, self.be.block_budget // (shares * line_bytes)))
+        line_bytes = width * self.backend.precision(walk.dtype).bytes
+        step = max(self.backend.best_block // line_bytes, 8 * walk.result_cells // width)
+        step = max(1, min(step, self.backend.block_budget // (shares * line_bytes)))
         step -= step % 64 if step > 64 else 0
         share = -(-length // shares)
         runs = [
@@ -123,9 +125,9 @@ class SparseSource(Resident):
 
     @functools.cached_property
     def row_blocks(self) -> list[Block]:
-        n, workers = self.shape[0], self.be.threads.workers()
+        n, workers = self.shape[0], self.backend.threads.workers()
         pieces = max(
-            n / SPARSE_BLOCK_ROWS, 16 * workers * (self.nonzeros or 0) / self.be.block_budget
+            n / SPARSE_BLOCK_ROWS, 16 * workers * (self.nonzeros or 0) / self.backend.block_budget
         )
         step = -(-n // (workers * max(1, math.ceil(pieces / workers))))
         spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
@@ -152,8 +154,8 @@ class SparseSource(Resident):
                 yield self.block(data, slice(top + span.start, top + span.stop))
 
 
-def resident(be: Backend, data: Any, facts: Facts, *rest: Any, **named: Any) -> Resident:
+def resident(backend: Backend, data: Any, facts: Facts, *rest: Any, **named: Any) -> Resident:
     """Return the source for a dense or sparse matrix in memory."""
     return (SparseSource if isinstance(data, Sparse) else DenseSource)(
-        be, data, facts, *rest, **named
+        backend, data, facts, *rest, **named
     )

@@ -14,25 +14,25 @@ from anypca._data.cells import Sparse
 from anypca._data.inputs import Input, open_input
 
 
-def recaller(X: Any, given: Input, most_bytes: int) -> tuple[Callable[[], Any], bool]:
+def recaller(X: Any, opened: Input, most_bytes: int) -> tuple[Callable[[], Any], bool]:
     """Return a function that gives the data or None, and whether it holds a copy of its own."""
-    data, be = given.data, given.be
-    cell_bytes = be.precision(be.working_dtype(data.dtype)).bytes
+    data, backend = opened.data, opened.backend
+    cell_bytes = backend.precision(backend.working_dtype(data.dtype)).bytes
     if isinstance(data, Sparse) and (cell_bytes + 4) * data.values.shape[0] <= most_bytes:
         values, columns, starts = (
-            be.xp.asarray(x, copy=True) for x in (data.values, data.columns, data.starts)
+            backend.xp.asarray(x, copy=True) for x in (data.values, data.columns, data.starts)
         )
-        sparse = replace(given, data=Sparse(be, values, columns, starts, data.shape[1]))
+        sparse = replace(opened, data=Sparse(backend, values, columns, starts, data.shape[1]))
         return lambda: sparse, True
     if not isinstance(data, Sparse) and cell_bytes * math.prod(data.shape) <= most_bytes:
-        if given.kind == "dask":
+        if opened.kind == "dask":
             return lambda: X, False
-        copy = open_input(be.xp.asarray(be.detach(data[...]), copy=True))
-        dense = replace(given, data=copy.data, be=copy.be, kind="array")
+        copy = open_input(backend.xp.asarray(backend.detach(data[...]), copy=True))
+        dense = replace(opened, data=copy.data, backend=copy.backend, kind="array")
         return lambda: dense, True
     # A slice such as ``X[:n]`` is gone after the call, but the memory that it views is not.
     ways = [
-        _of_tensor(X) if is_a(X, "torch", "Tensor") and given.kind == "array" else _of_view(given)
+        _of_tensor(X) if is_a(X, "torch", "Tensor") and opened.kind == "array" else _of_view(opened)
     ]
     with contextlib.suppress(TypeError):  # Lists have no weak references.
         ways.insert(0, weakref.ref(X))
@@ -45,12 +45,12 @@ def _of_tensor(x: Any) -> Callable[[], Any]:
     return lambda: None if (storage := alive()) is None else empty.clone().set_(storage, *layout)
 
 
-def _of_view(given: Input) -> Callable[[], Any]:
-    owner = getattr(given.data, "base", None)
+def _of_view(opened: Input) -> Callable[[], Any]:
+    owner = getattr(opened.data, "base", None)
     if not isinstance(owner, np.ndarray):
         return lambda: None
-    alive, layout, size = weakref.ref(owner), given.data.__array_interface__, owner.nbytes
-    rest = replace(given, data=None)
+    alive, layout, size = weakref.ref(owner), opened.data.__array_interface__, owner.nbytes
+    rest = replace(opened, data=None)
 
     def view() -> Input | None:
         whole = alive()

@@ -12,24 +12,28 @@ from anypca._data.cells import Sparse, mapped
 _PANEL_WORK = 2e7
 
 
-def _in_runs(be: Backend, reduce: Callable[[Array, Array], Array], left: Array, x: Array) -> Array:
+def _in_runs(
+    backend: Backend, reduce: Callable[[Array, Array], Array], left: Array, x: Array
+) -> Array:
     """Apply a sum over rows to `RUN` of them at a time, and add up in the widest float."""
-    xp, rows = be.xp, x.shape[-2]
+    xp, rows = backend.xp, x.shape[-2]
     if rows <= RUN:
-        return be.cast(reduce(left, x), be.wide)
+        return backend.cast(reduce(left, x), backend.wide)
     whole = rows - rows % RUN
     runs = [
         xp.reshape(each[..., :whole, :], (*each.shape[:-2], whole // RUN, RUN, each.shape[-1]))
         for each in (left, x)
     ]
-    total = xp.sum(reduce(*runs), axis=-2, dtype=be.wide)
+    total = xp.sum(reduce(*runs), axis=-2, dtype=backend.wide)
     return total if whole == rows else total + reduce(left[..., whole:, :], x[..., whole:, :])
 
 
-def column_squares(be: Backend, data: Any) -> Array:
+def column_squares(backend: Backend, data: Any) -> Array:
     if isinstance(data, Sparse):
-        return be.full((data.shape[0],), 1.0, data.dtype) @ mapped(be, data, be.xp.square)
-    return _in_runs(be, lambda left, right: be.dots(left, right, -2), data, data)
+        return backend.full((data.shape[0],), 1.0, data.dtype) @ mapped(
+            backend, data, backend.xp.square
+        )
+    return _in_runs(backend, lambda left, right: backend.dots(left, right, -2), data, data)
 
 
 def _split(data: Sparse) -> tuple[Sparse, Sparse]:
@@ -42,14 +46,18 @@ def _split(data: Sparse) -> tuple[Sparse, Sparse]:
     return data.with_values(head), data.with_values(data.values - head)
 
 
-def column_sums(be: Backend, weights: Array, data: Any, exact: bool = False) -> Array:
+def column_sums(backend: Backend, weights: Array, data: Any, exact: bool = False) -> Array:
     """Return ``weights @ data`` in the widest float; if `exact`, with no error that adds up."""
     if not isinstance(data, Sparse):
-        return _in_runs(be, be.weighted_sums, weights[:, None], data)
+        return _in_runs(backend, backend.weighted_sums, weights[:, None], data)
     if not exact:
         return weights @ data
-    ones = be.xp.ones_like(weights)
-    cells = data if be.all(weights == 1) else data.with_values(data.values * data.per_cell(weights))
+    ones = backend.xp.ones_like(weights)
+    cells = (
+        data
+        if backend.all(weights == 1)
+        else data.with_values(data.values * data.per_cell(weights))
+    )
     head, tail = _split(cells)
     return ones @ head + ones @ tail
 
@@ -58,14 +66,17 @@ def add_cross(total: CrossSum, data: Any, exact: bool = False) -> None:
     """Add ``data.T @ data`` to a running sum; if `exact`, with no sparse error that adds up."""
     if not isinstance(data, Sparse):
         total.add(data)
-    elif data.values.shape[0] >= data.be.sparse.dense_product_fill * data.shape[0] * data.shape[1]:
+    elif (
+        data.values.shape[0]
+        >= data.backend.sparse.dense_product_fill * data.shape[0] * data.shape[1]
+    ):
         for _, run in data.dense_runs():
-            data.be.threads.stop_if_abandoned()
+            data.backend.threads.stop_if_abandoned()
             total.add(run)
     elif exact:
         head, tail = _split(data)
         add_cross(total, head)
-        if not data.be.all(tail.values == 0):
+        if not data.backend.all(tail.values == 0):
             middle = data.with_values(head.values + tail.values / 2)
             _add_sparse_product(total, middle, tail)
             _add_sparse_product(total, tail, middle)
@@ -75,12 +86,12 @@ def add_cross(total: CrossSum, data: Any, exact: bool = False) -> None:
 
 def _add_sparse_product(total: CrossSum, left: Sparse, right: Sparse) -> None:
     """Add ``left.T @ right`` a panel of rows at a time, each small and soon done."""
-    be, (rows, width), columns = left.be, left.shape, left.T
+    backend, (rows, width), columns = left.backend, left.shape, left.T
     work = left.values.shape[0] ** 2 / max(1, rows)
-    panels = max(1.0, 32 * width * width / be.block_budget, work / _PANEL_WORK)
+    panels = max(1.0, 32 * width * width / backend.block_budget, work / _PANEL_WORK)
     step = max(1, int(width / panels))
     for start in range(0, width, step):
-        be.threads.stop_if_abandoned()
+        backend.threads.stop_if_abandoned()
         panel = slice(start, min(start + step, width))
         product = columns.rows(panel.start, panel.stop).native @ right.native
-        total.add_panel(panel, be.sparse.dense(product))
+        total.add_panel(panel, backend.sparse.dense(product))

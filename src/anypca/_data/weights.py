@@ -89,7 +89,7 @@ def on_host(weights: Any) -> Array:
     return with_nan(weights[...] if stored else weights, markers_of(weights)).astype(np.float64)
 
 
-def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
+def checked_weights(backend: Backend, weights: Any, rows: int) -> Array | None:
     """Return the weights beside the data, in the widest float."""
     if weights is None:
         return None
@@ -113,13 +113,13 @@ def checked_weights(be: Backend, weights: Any, rows: int) -> Array | None:
             f"{'a missing or masked weight (NaN)' if math.isnan(value) else value}. "
             "Give a row the weight 0 to leave it out."
         )
-    return be.cast(be.adopt(weights, owner), be.wide)
+    return backend.cast(backend.adopt(weights, owner), backend.wide)
 
 
-def count_of(be: Backend, weights: Array | None, rows: int, readable: bool = True) -> Count:
+def count_of(backend: Backend, weights: Array | None, rows: int, readable: bool = True) -> Count:
     if weights is None:
         return Count(rows, 1.0 * rows)
-    xp = be.xp
+    xp = backend.xp
     total = xp.sum(weights)
     typical = xp.sum(weights / total * weights)
     if not readable:
@@ -127,14 +127,14 @@ def count_of(be: Backend, weights: Array | None, rows: int, readable: bool = Tru
     return Count(int(xp.count_nonzero(weights)), float(total), float(typical) if total else 1.0)
 
 
-def counted(be: Backend, weights: Any, rows: int, traced: bool) -> tuple[Array | None, Count]:
+def counted(backend: Backend, weights: Any, rows: int, traced: bool) -> tuple[Array | None, Count]:
     """Return the checked weights and their count, which under a trace is taken where they lie."""
     if weights is None:
-        return None, count_of(be, None, rows)
-    owner = backend_of(weights) if traced else be
+        return None, count_of(backend, None, rows)
+    owner = backend_of(weights) if traced else backend
     weights = checked_weights(owner, weights, rows)
     count = count_of(owner, weights, rows, not (traced and owner.is_traced(weights)))
-    return be.adopt(weights, owner), count
+    return backend.adopt(weights, owner), count
 
 
 def divisor_of(weights: Any) -> float:

@@ -53,7 +53,7 @@ def correlations(model: ModelArrays) -> Array:
         sizes = xp.hypot(
             sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1))
         )
-    table, sizes = loadings(model), sizes / model.scale
+    table, sizes = loadings(model), sizes / model._scale
     if model.missing == "em":  # The estimated cells can vary more than the observed ones.
         sizes = xp.maximum(sizes, xp.linalg.vector_norm(table, axis=-1))
     return table * safe_inverse(xp, sizes)[..., None]
@@ -71,14 +71,14 @@ def row_contributions(
 
 
 def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp, size = projection.be.xp, projection.model._size
+    xp, size = projection.backend.xp, projection.model._size
     scores, across = projection.split(data, first, size)
     squares = (scores * safe_inverse(xp, projection.as_row(size[..., None], projection.dtype))) ** 2
     return squares * safe_inverse(xp, xp.sum(squares, axis=-1) + across)[..., None]
 
 
 def t2_and_q(directions: float, projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp, model = projection.be.xp, projection.model
+    xp, model = projection.backend.xp, projection.model
     scores, q = projection.split(data, first, xp.ones_like(model.leftover))
     if model.missing == "em":
         q = _as_if_complete(projection, data, q, directions)
@@ -90,11 +90,16 @@ def _as_if_complete(projection: Projection, data: Any, q: Array, directions: flo
 
     The cube root of a chi-square over its mean is nearly normal (Wilson and Hilferty, 1931).
     """
-    be, xp, model, dtype = projection.be, projection.be.xp, projection.model, projection.dtype
-    gaps = cast(be, mapped(be, cast(be, data, dtype), xp.isnan), dtype)
-    gaps = gaps @ be.full((model.n_features,), 1.0, dtype)
+    backend, xp, model, dtype = (
+        projection.backend,
+        projection.backend.xp,
+        projection.model,
+        projection.dtype,
+    )
+    gaps = cast(backend, mapped(backend, cast(backend, data, dtype), xp.isnan), dtype)
+    gaps = gaps @ backend.full((model.n_features,), 1.0, dtype)
     share = 1 - gaps / max(1, model.n_features - model.n_components)
-    informative, usual = (gaps > 0) & (share > 0), be.cast(model.leftover, dtype) ** 2
+    informative, usual = (gaps > 0) & (share > 0), backend.cast(model.leftover, dtype) ** 2
     share, variance = xp.where(informative, share, 1.0), 2 / (9 * directions)
     root = (q * safe_inverse(xp, share * usual)) ** (1 / 3)
     root = 1 - variance + (root - 1 + variance / share) * xp.sqrt(share)
@@ -107,33 +112,35 @@ def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float, floa
         raise ValueError(
             f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}."
         )
-    be, xp = backend_of(model.components), model._xp
+    backend, xp = backend_of(model.components), model._xp
     n = max(2, round(min(model.effective_rows or model.n_samples, model.n_samples)))
-    kept = be.to_numpy(model.deviations).astype(np.float64)
-    kept, leftover = kept[kept > 0], float(be.detach(model.leftover))
+    kept = backend.to_numpy(model.deviations).astype(np.float64)
+    kept, leftover = kept[kept > 0], float(backend.detach(model.leftover))
     t2, q, directions = limits.t2_limit(len(kept), n, alpha), 0.0, 1.0
     if leftover:
-        shares, spread = (kept / leftover) ** 2, float(be.detach(model.leftover_dof))
+        shares, spread = (kept / leftover) ** 2, float(backend.detach(model.leftover_dof))
         sizes = (n, model.n_features, model.centered, model.scaled)
         fit = limits.Fit(tuple(shares.tolist()), spread, *sizes)
         q, directions = leftover * leftover * limits.q_limit(fit, alpha), fit.directions
     # With nothing left out, Q is rounding error, which must not be flagged.
-    reach = xp.max(xp.abs(model.mean / model.scale)) + 10 * model._size
-    rounding = 4 * be.precision(model.components.dtype).eps * float(be.detach(reach))
+    reach = xp.max(xp.abs(model._mean / model._scale)) + 10 * model._size
+    rounding = 4 * backend.precision(model.components.dtype).eps * float(backend.detach(reach))
     return t2, max(q, model.n_features * rounding * rounding), directions
 
 
 def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:
     """Return the k x k rotation of Kaiser (1958), ordered by variance and with positive sums."""
     refuse_stack(model, "varimax")
-    be, xp, count = backend_of(model.components), model._xp, model.n_components
-    table = be.cast(be.detach(loadings(model)), be.wide) * safe_inverse(xp, be.detach(model._size))
-    rotation = be.eye(count, be.wide)
+    backend, xp, count = backend_of(model.components), model._xp, model.n_components
+    table = backend.cast(backend.detach(loadings(model)), backend.wide) * safe_inverse(
+        xp, backend.detach(model._size)
+    )
+    rotation = backend.eye(count, backend.wide)
     if count < 2:
-        return be.cast(rotation, model.components.dtype)
+        return backend.cast(rotation, model.components.dtype)
     lengths = xp.linalg.vector_norm(table, axis=1, keepdims=True)
     # A constant variable has loadings of rounding error, which must not be blown up.
-    lengths = xp.where(be.detach(model.column_std)[:, None] > 0, lengths, 0.0)
+    lengths = xp.where(backend.detach(model.column_std)[:, None] > 0, lengths, 0.0)
     rows, criterion = table * safe_inverse(xp, lengths) if normalize else table, 0.0
     for _ in range(1000):
         rotated = rows @ rotation
@@ -142,9 +149,9 @@ def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:
             rows.T @ (rotated * (squares - xp.mean(squares, axis=0)))
         )
         rotation, previous, criterion = left @ right, criterion, float(xp.sum(sizes))
-        if criterion <= previous * (1 + 1e3 * be.precision(be.wide).eps):
+        if criterion <= previous * (1 + 1e3 * backend.precision(backend.wide).eps):
             break
     rotated = table @ rotation
     rotation = xp.where(xp.sum(rotated, axis=0) < 0, -rotation, rotation)
     order = xp.argsort(-xp.sum(rotated * rotated, axis=0))
-    return be.cast(xp.take(rotation, order, axis=1), model.components.dtype)
+    return backend.cast(xp.take(rotation, order, axis=1), model.components.dtype)

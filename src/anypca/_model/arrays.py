@@ -1,6 +1,7 @@
 """The numbers that make up a model, and those that follow from them."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -58,11 +59,13 @@ class ModelArrays:
         """Return `root` for `components`, in the widest float: no guard reaches traced code."""
         if self.basis is None or self.root is None:
             return self.root
-        be = backend_of(self.components)
-        axes, basis, root = (be.cast(x, be.wide) for x in (self.components, self.basis, self.root))
+        backend = backend_of(self.components)
+        axes, basis, root = (
+            backend.cast(x, backend.wide) for x in (self.components, self.basis, self.root)
+        )
         turn = axes @ basis.mT
-        turn = turn - be.detach(turn) + be.eye(self.n_components, be.wide)
-        return be.cast(turn @ root @ turn.mT, self.root.dtype)
+        turn = turn - backend.detach(turn) + backend.eye(self.n_components, backend.wide)
+        return backend.cast(turn @ root @ turn.mT, self.root.dtype)
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:
@@ -88,51 +91,66 @@ class ModelArrays:
         """The number of columns, d."""
         return int(self.components.shape[-1])
 
+    # What follows from the arrays, for code that has entered the guard.
+
+    @property
+    def _ratios(self) -> Array:
+        backend, xp = backend_of(self.components), self._xp
+        parts = xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
+        parts = (
+            parts * safe_inverse(xp, backend.detach(xp.max(parts, axis=-1, keepdims=True)))
+        ) ** 2
+        return parts[..., :-1] * safe_inverse(xp, xp.sum(parts, axis=-1, keepdims=True))
+
+    @property
+    def _noise_deviation(self) -> Array:
+        return self.leftover / math.sqrt(max(1, self.n_features - self.n_components))
+
+    @property
+    def _mean(self) -> Array:
+        return self.column_mean if self.centered else self._xp.zeros_like(self.column_mean)
+
+    @property
+    def _scale(self) -> Array:
+        xp, std = self._xp, self.column_std
+        return xp.where(std > 0, std, 1.0) if self.scaled else xp.ones_like(std)
+
+    def _guard(self) -> AbstractContextManager[Any]:
+        return backend_of(self.components).guard()
+
     @property
     def singular_values(self) -> Array:
         """The singular values of the centred, scaled data, shape (k,)."""
-        with backend_of(self.components).guard():
+        with self._guard():
             size = self.n_samples if self.size is None else self.size[..., None]
             return self.deviations * (size - 1) ** 0.5
 
     @property
     def explained_variance(self) -> Array:
         """The variance along each component, with divisor n - 1, shape (k,)."""
-        with backend_of(self.components).guard():
+        with self._guard():
             return self.deviations * self.deviations
 
     @property
     def explained_variance_ratio(self) -> Array:
         """Each component's share of the total variance, shape (k,)."""
-        be, xp = backend_of(self.components), self._xp
-        with be.guard():
-            parts = xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
-            parts = (
-                parts * safe_inverse(xp, be.detach(xp.max(parts, axis=-1, keepdims=True)))
-            ) ** 2
-            return parts[..., :-1] * safe_inverse(xp, xp.sum(parts, axis=-1, keepdims=True))
-
-    @property
-    def noise_deviation(self) -> Array:
-        """The root of `noise_variance`."""
-        with backend_of(self.components).guard():
-            return self.leftover / math.sqrt(max(1, self.n_features - self.n_components))
+        with self._guard():
+            return self._ratios
 
     @property
     def noise_variance(self) -> Array:
         """The variance left out, divided by d - k."""
-        with backend_of(self.components).guard():
-            return self.noise_deviation**2
+        with self._guard():
+            return self._noise_deviation**2
 
     @property
     def mean(self) -> Array:
         """What is subtracted from each column, shape (d,): zeros with ``center=False``."""
-        with backend_of(self.components).guard():
-            return self.column_mean if self.centered else self._xp.zeros_like(self.column_mean)
+        with self._guard():
+            return self._mean
 
     @property
     def scale(self) -> Array:
         """What each column is divided by, shape (d,): ones with ``scale=False``."""
-        xp, std = self._xp, self.column_std
-        with backend_of(self.components).guard():
-            return xp.where(std > 0, std, 1.0) if self.scaled else xp.ones_like(std)
+        with self._guard():
+            return self._scale

@@ -11,7 +11,7 @@ from anypca._model.projection import Projection, inverse_root, relative_change
 
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp, model = projection.be.xp, projection.model
+    xp, model = projection.backend.xp, projection.model
 
     def log_width(deviation: Array) -> Array:
         logs = xp.log(xp.where(deviation > 0, deviation, 1.0)) + 0.5 * math.log(2 * math.pi)
@@ -19,17 +19,17 @@ def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) ->
 
     along_axes = xp.sum(log_width(model.deviations), axis=-1)
     if projection.root is not None:  # The series of the log determinant.
-        change = relative_change(projection.be, projection.root)[1]
-        along_axes = projection.be.detach(along_axes) + xp.linalg.trace(
+        change = relative_change(projection.backend, projection.root)[1]
+        along_axes = projection.backend.detach(along_axes) + xp.linalg.trace(
             change - change @ change / 2
         )
     volume = (
         along_axes
-        + (model.n_features - model.n_components) * log_width(model.noise_deviation)
-        + xp.sum(xp.log(model.scale), axis=-1)
+        + (model.n_features - model.n_components) * log_width(model._noise_deviation)
+        + xp.sum(xp.log(model._scale), axis=-1)
     )
-    if projection.checked and projection.be.all(model.noise_deviation > 0):
-        scores, across = projection.split(data, first, model.noise_deviation)
+    if projection.checked and projection.backend.all(model._noise_deviation > 0):
+        scores, across = projection.split(data, first, model._noise_deviation)
     else:
         scores, across = _split_off_support(projection, data, first)
     along = projection.mahalanobis(scores)
@@ -41,46 +41,46 @@ def _split_off_support(projection: Projection, data: Any, first: int) -> tuple[A
 
     Otherwise such a model would beat all others on new rows.
     """
-    xp, noise = projection.be.xp, projection.model.noise_deviation
+    xp, noise = projection.backend.xp, projection.model._noise_deviation
     noisy, width = noise > 0, _support_width(projection)
     scores, across = projection.split(data, first, xp.where(noisy, noise, width))
     per_width = projection.as_row(safe_inverse(xp, width)[..., None], projection.dtype)
     on_nulls = scores * xp.where(projection.deviations > 0, xp.zeros_like(per_width), per_width)
-    off = across + projection.be.dots(on_nulls, on_nulls, -1)
+    off = across + projection.backend.dots(on_nulls, on_nulls, -1)
     noisy = noisy[..., None] if noisy.ndim else noisy
     return scores, xp.where(noisy, across, xp.where(off > 1, off - 1, 0.0))
 
 
 def _support_width(projection: Projection) -> Array:
     """Return how far from the support a row may lie through rounding alone."""
-    be, xp, model = projection.be, projection.be.xp, projection.model
-    eps = max(be.precision(dtype).eps for dtype in (projection.dtype, model.components.dtype))
-    reach = xp.max(xp.abs(model.mean / model.scale), axis=-1) * math.sqrt(model.n_features)
-    return be.detach(eps ** (1 / 3) * model._size + 4 * eps * reach)
+    backend, xp, model = projection.backend, projection.backend.xp, projection.model
+    eps = max(backend.precision(dtype).eps for dtype in (projection.dtype, model.components.dtype))
+    reach = xp.max(xp.abs(model._mean / model._scale), axis=-1) * math.sqrt(model.n_features)
+    return backend.detach(eps ** (1 / 3) * model._size + 4 * eps * reach)
 
 
 def covariance(model: ModelArrays, inverse: bool) -> Array:
     """Return the covariance in the data's own units, or its inverse on the support."""
-    be, xp, width = backend_of(model.components), model._xp, model.n_features
+    backend, xp, width = backend_of(model.components), model._xp, model.n_features
     model = model._in_basis()
     if width > MAX_SQUARE:
         raise ValueError(
             f"A {width} x {width} matrix is above the limit of {MAX_SQUARE} columns. "
             "score_samples and transform work without one."
         )
-    with be.guard():
-        parts = (model.deviations, model.noise_deviation[..., None], model.scale)
-        deviations, noise, scale = (be.cast(part, be.wide) for part in parts)
+    with backend.guard():
+        parts = (model.deviations, model._noise_deviation[..., None], model._scale)
+        deviations, noise, scale = (backend.cast(part, backend.wide) for part in parts)
         if inverse:
             deviations, noise, scale = (
                 safe_inverse(xp, part) for part in (deviations, noise, scale)
             )
-        axes = be.cast(model.components, be.wide)
+        axes = backend.cast(model.components, backend.wide)
         if model.root is None:
             matrix = (axes.mT * (deviations**2 - noise**2)[..., None, :]) @ axes
         else:
-            root = be.cast(model.root, be.wide)
-            factor = (inverse_root(be, root) if inverse else root) @ axes
+            root = backend.cast(model.root, backend.wide)
+            factor = (inverse_root(backend, root) if inverse else root) @ axes
             matrix = factor.mT @ factor - noise[..., None] ** 2 * (axes.mT @ axes)
-        matrix = matrix + noise[..., None] ** 2 * be.eye(width, be.wide)
-        return be.cast(matrix * scale[..., None] * scale[..., None, :], model.components.dtype)
+        matrix = matrix + noise[..., None] ** 2 * backend.eye(width, backend.wide)
+        return backend.cast(matrix * scale[..., None] * scale[..., None, :], model.components.dtype)

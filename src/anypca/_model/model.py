@@ -77,19 +77,19 @@ class PCAModel(ModelArrays):
         """Return the model with these "components", "mean" or "explained_variance"."""
         if name == "components" and value.shape[0] < self.n_components:
             return self.truncate(value.shape[0])._edited(name, value)
-        be, present = backend_of(self.components), getattr(self, name)
+        backend, present = backend_of(self.components), getattr(self, name)
         value = value[: self.n_components] if name == "explained_variance" else value
         if value.shape != present.shape:
             raise ValueError(
                 f"{name}_ must keep the shape {tuple(present.shape)}. To keep fewer components, "
                 "cut components_; for more, fit again."
             )
-        with be.guard():
-            if be.is_traced(value) or be.all(value == present):
+        with backend.guard():
+            if backend.is_traced(value) or backend.all(value == present):
                 return self
-            value = be.cast(value * 1, present.dtype)
+            value = backend.cast(value * 1, present.dtype)
             if name == "explained_variance":
-                return self._with(deviations=be.xp.sqrt(value))
+                return self._with(deviations=backend.xp.sqrt(value))
         if name == "mean":
             return self._with(column_mean=value, centered=True)
         return self._with(components=value)
@@ -125,9 +125,9 @@ class PCAModel(ModelArrays):
             # Serving a few rows: everything but the product was checked on an earlier call.
             ready = self._prepared.get((X.dtype, X.shape[1]))
             if ready is not None:
-                with ready.be.guard():
+                with ready.backend.guard():
                     return ready.transform(X, 0, False)
-        scores, given = over_rows(
+        scores, opened = over_rows(
             self,
             Projection.transform,
             X,
@@ -135,9 +135,9 @@ class PCAModel(ModelArrays):
             progress=progress,
             invariant=self.whiten == "zca",
         )
-        if out is not None or given.table_library is None:
+        if out is not None or opened.table_library is None:
             return scores
-        return labelled(scores, given, X, self._score_names())
+        return labelled(scores, opened, X, self._score_names())
 
     def inverse_transform(self, Z: Any, *, out: Any = None, progress: bool = False) -> Any:
         """Rebuild rows from their scores, undoing whitening, scaling and centring.
@@ -162,7 +162,7 @@ class PCAModel(ModelArrays):
         names = self._score_names() if hasattr(Z, "columns") else None
         if names and self.whiten != "zca" and not are_same(column_labels(Z), names):
             names = None  # Scores under other names are taken in the order given.
-        rows, given = over_rows(
+        rows, opened = over_rows(
             self,
             Projection.inverse_transform,
             Z,
@@ -172,7 +172,7 @@ class PCAModel(ModelArrays):
             out=out,
             progress=progress,
         )
-        return rows if out is not None else labelled(rows, given, Z, self.feature_names)
+        return rows if out is not None else labelled(rows, opened, Z, self.feature_names)
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA, without a d x d matrix.
@@ -221,13 +221,13 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0, 1.0], [3.0, 4.0], [6.0, 8.0]]).truncate(0.9).n_components
         1
         """
-        be, xp = backend_of(self.components), self._xp
+        backend, xp = backend_of(self.components), self._xp
         count = Options(n_components).n_components
-        with be.guard():
+        with backend.guard():
             if isinstance(count, float):
                 analysis.refuse_stack(self, "A fraction")
-                shares = be.cast(be.detach(self.explained_variance_ratio), be.wide)
-                fraction = be.precision(self.components.dtype).beyond(count)
+                shares = backend.cast(backend.detach(self._ratios), backend.wide)
+                fraction = backend.precision(self.components.dtype).beyond(count)
                 count = Wanted(self.n_features, fraction).among(xp, shares)
             if not isinstance(count, int) or count > self.n_components:
                 raise ValueError(
@@ -235,9 +235,9 @@ class PCAModel(ModelArrays):
                     "count or a fraction within the model's, or fit again with more."
                 )
             dropped = xp.concat([self.deviations[..., count:], self.leftover[..., None]], axis=-1)
-            unit = be.detach(xp.max(dropped, axis=-1, keepdims=True))
+            unit = backend.detach(xp.max(dropped, axis=-1, keepdims=True))
             squares = (dropped * safe_inverse(xp, unit)) ** 2
-            total, fixed = xp.sum(squares, axis=-1), be.detach(squares)
+            total, fixed = xp.sum(squares, axis=-1), backend.detach(squares)
             spread = xp.sum(fixed[..., :-1] ** 2, axis=-1) + fixed[..., -1] ** 2 / self.leftover_dof
             root = self._own_root()
             return self._with(
@@ -246,7 +246,7 @@ class PCAModel(ModelArrays):
                 deviations=self.deviations[..., :count] * 1,
                 leftover=safe_root(xp, total) * unit[..., 0],
                 leftover_dof=xp.where(
-                    spread > 0, be.detach(total) ** 2 * safe_inverse(xp, spread), 1.0
+                    spread > 0, backend.detach(total) ** 2 * safe_inverse(xp, spread), 1.0
                 ),
             )
 
@@ -265,13 +265,16 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0], [2.0]]).to(np.zeros(1, np.float32)).components.dtype
         dtype('float32')
         """
-        owner, be = backend_of(self.components), backend_at(like)
-        arrays = {name: be.adopt(getattr(self, name), owner) for name in _present(self)}
+        owner, backend = backend_of(self.components), backend_at(like)
+        arrays = {name: backend.adopt(getattr(self, name), owner) for name in _present(self)}
         dtype = getattr(like, "dtype", None)
-        if dtype is not None and be.is_floating(dtype):
-            with be.guard():
-                arrays = {name: be.cast(x, be.working_dtype(dtype)) for name, x in arrays.items()}
-        if not be.tracks_gradient(arrays["components"], ever=True):
+        if dtype is not None and backend.is_floating(dtype):
+            with backend.guard():
+                arrays = {
+                    name: backend.cast(x, backend.working_dtype(dtype))
+                    for name, x in arrays.items()
+                }
+        if not backend.tracks_gradient(arrays["components"], ever=True):
             arrays |= {"basis": None, "root": None}
         return self._with(**arrays)
 
@@ -299,10 +302,10 @@ class PCAModel(ModelArrays):
         return summarise(self)
 
     def _by_variable(self, table: Callable[[ModelArrays], Array], prefix: str = "PC") -> Any:
-        be = backend_of(self.components)
-        with be.guard():
+        backend = backend_of(self.components)
+        with backend.guard():
             values = table(self)
-        if not be.is_plain or self.table_library is None or self.feature_names is None:
+        if not backend.is_plain or self.table_library is None or self.feature_names is None:
             return values
         from anypca._data.frames import labelled_frame
 
@@ -312,8 +315,8 @@ class PCAModel(ModelArrays):
     def _by_row(
         self, function: RowFunction, X: Any, prefix: str = "PC", weights: Any = None
     ) -> Any:
-        values, given = over_rows(self, function, X, narrow=False, weights=weights)
-        return labelled(values, given, X, component_names(self.n_components, prefix))
+        values, opened = over_rows(self, function, X, narrow=False, weights=weights)
+        return labelled(values, opened, X, component_names(self.n_components, prefix))
 
     def loadings(self) -> Any:
         """Return each axis times its standard deviation, shape (d, k).
@@ -390,7 +393,9 @@ class PCAModel(ModelArrays):
             return self._by_variable(lambda model: analysis.loadings(model) @ rotation, "RC")
 
         def rotated(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-            turn = projection.be.cast(projection.be.adopt(rotation, owner), projection.dtype)
+            turn = projection.backend.cast(
+                projection.backend.adopt(rotation, owner), projection.dtype
+            )
             return analysis.standard_scores(projection, data, first, bulk) @ turn
 
         return self._by_row(rotated, X, "RC")
@@ -415,11 +420,11 @@ class PCAModel(ModelArrays):
         with backend_of(self.components).guard():
             *limits, directions = analysis.control_limits(self, alpha)
         distances = functools.partial(analysis.t2_and_q, directions)
-        both, given = over_rows(self, distances, X, narrow=False, invariant=True)
-        with given.home.guard():
+        both, opened = over_rows(self, distances, X, narrow=False, invariant=True)
+        with opened.destination.guard():
             columns = {"t2": both[..., 0], "q": both[..., 1]}
             columns["flagged"] = (columns["t2"] > limits[0]) | (columns["q"] > limits[1])
-        t2, q, flagged = (labelled(values, given, X, name) for name, values in columns.items())
+        t2, q, flagged = (labelled(values, opened, X, name) for name, values in columns.items())
         return Outliers(t2, q, limits[0], limits[1], flagged)
 
 
@@ -453,9 +458,9 @@ def _unflatten(rest: Any, arrays: Sequence[Array]) -> PCAModel:
 
 def assemble(fields: dict[str, Any]) -> PCAModel:
     """Make a model whose arrays are read-only and that passes through function transforms."""
-    be: Backend = backend_of(fields["components"])
-    be.register_container(PCAModel, _flatten, _unflatten)
-    return PCAModel(**fields | {name: be.freeze(fields[name]) for name in ARRAYS})
+    backend: Backend = backend_of(fields["components"])
+    backend.register_container(PCAModel, _flatten, _unflatten)
+    return PCAModel(**fields | {name: backend.freeze(fields[name]) for name in ARRAYS})
 
 
 def load(path: str | os.PathLike[str]) -> PCAModel:

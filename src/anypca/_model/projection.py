@@ -12,33 +12,35 @@ from anypca._model.arrays import ModelArrays
 from anypca._solvers import em
 
 
-def relative_change(be: Backend, root: Array) -> tuple[Array, Array]:
+def relative_change(backend: Backend, root: Array) -> tuple[Array, Array]:
     """Return 1 over the deviations, and G with ``root = diag(deviations) @ (I + G)``; G is 0."""
-    fixed = be.detach(root)
-    inverse = safe_inverse(be.xp, be.xp.linalg.diagonal(fixed))
+    fixed = backend.detach(root)
+    inverse = safe_inverse(backend.xp, backend.xp.linalg.diagonal(fixed))
     return inverse, inverse[..., None] * (root - fixed)
 
 
-def inverse_root(be: Backend, root: Array) -> Array:
+def inverse_root(backend: Backend, root: Array) -> Array:
     """Return the inverse of a model's `root` on its support, with two orders of derivatives."""
-    inverse, change = relative_change(be, root)
-    return (be.eye(root.shape[-1], root.dtype) - change + change @ change) * inverse[..., None, :]
+    inverse, change = relative_change(backend, root)
+    return (backend.eye(root.shape[-1], root.dtype) - change + change @ change) * inverse[
+        ..., None, :
+    ]
 
 
 class Projection:
     """Functions of a block of rows, dense or sparse. `first` is the block's place, for errors."""
 
-    def __init__(self, be: Backend, model: ModelArrays, dtype: DType, checked: bool) -> None:
-        self.be, self.model, self.dtype, self.checked = be, model, dtype, checked
-        self.axes = be.cast(model.components, dtype)
-        self.mean, self.scale = self.as_row(model.mean, None), self.as_row(model.scale, dtype)
+    def __init__(self, backend: Backend, model: ModelArrays, dtype: DType, checked: bool) -> None:
+        self.backend, self.model, self.dtype, self.checked = backend, model, dtype, checked
+        self.axes = backend.cast(model.components, dtype)
+        self.mean, self.scale = self.as_row(model._mean, None), self.as_row(model._scale, dtype)
         self.deviations = self.as_row(model.deviations, dtype)
-        self.origin = be.cast(self.mean, dtype)
+        self.origin = backend.cast(self.mean, dtype)
         self.centre = self.origin if self.origin.ndim == 1 else self.origin[..., 0, :]
         self.plain = (self.axes * self.inverse(self.scale) if model.scaled else self.axes).mT
         self.weights = self.plain
         root = model._own_root() if model.whiten or model.basis is None else None
-        self.root = None if root is None else be.cast(root, dtype)
+        self.root = None if root is None else backend.cast(root, dtype)
         if model.whiten:
             self.weights = self.whitened(self.plain)
 
@@ -46,24 +48,28 @@ class Projection:
         """Divide scores by their deviations."""
         if self.root is None:
             return scores * self.inverse(self.deviations)
-        return scores @ inverse_root(self.be, self.root)
+        return scores @ inverse_root(self.backend, self.root)
 
     def inverse(self, sizes: Array) -> Array:
         """Return 1 / sizes and 0 for 0, with a gradient that forms no square to overflow."""
-        be, fixed = self.be, safe_inverse(self.be.xp, self.be.detach(sizes))
-        return fixed * safe_inverse(be.xp, sizes * fixed) if be.tracks_gradient(sizes) else fixed
+        backend, fixed = self.backend, safe_inverse(self.backend.xp, self.backend.detach(sizes))
+        return (
+            fixed * safe_inverse(backend.xp, sizes * fixed)
+            if backend.tracks_gradient(sizes)
+            else fixed
+        )
 
     def as_row(self, vector: Array, dtype: DType | None) -> Array:
         """Shape one vector per model so that it broadcasts over that model's rows."""
-        vector = vector if dtype is None else self.be.cast(vector, dtype)
+        vector = vector if dtype is None else self.backend.cast(vector, dtype)
         return vector if vector.ndim == 1 else vector[..., None, :]
 
     @cached_property
     def mean_is_mild(self) -> bool:
         """Whether subtracting the mean after the product keeps the scores accurate."""
-        xp, precision = self.be.xp, self.be.precision(self.dtype)
+        xp, precision = self.backend.xp, self.backend.precision(self.dtype)
         rounding = 0.5 * precision.eps * (xp.abs(self.origin) @ xp.abs(self.plain))
-        return self.be.all(rounding <= precision.relative * self.deviations)
+        return self.backend.all(rounding <= precision.relative * self.deviations)
 
     @cached_property
     def _bias(self) -> Array:
@@ -71,62 +77,71 @@ class Projection:
 
     @cached_property
     def sparse_origin(self) -> Array:
-        xp = self.be.xp
+        xp = self.backend.xp
         return xp.where(xp.abs(self.mean) > self.model.column_std, self.origin, 0.0)
 
     def _product(self, data: Any, weights: Array, bulk: bool) -> Array:
-        be, origin = self.be, self.origin
+        backend, origin = self.backend, self.origin
         if isinstance(data, Sparse):
             origin = self.sparse_origin
-            scores = shifted(be, data, origin) @ weights
+            scores = shifted(backend, data, origin) @ weights
         elif bulk and self.mean_is_mild:
-            scores = be.product(be.cast(data, self.dtype), weights)
+            scores = backend.product(backend.cast(data, self.dtype), weights)
             scores -= self._bias if weights is self.weights else origin @ weights
             return scores
         else:
-            scores = be.product(be.shifted(data, self.centre), weights)
+            scores = backend.product(backend.shifted(data, self.centre), weights)
             if self.mean.dtype == self.dtype:
                 return scores
-        return scores + be.cast(origin - self.mean, self.dtype) @ weights
+        return scores + backend.cast(origin - self.mean, self.dtype) @ weights
 
     def scores(
         self, data: Any, first: int, weights: Array, bulk: bool = False
     ) -> tuple[Array, Any]:
         """Return the centred data times `weights`, and the data with any gaps filled."""
-        be, gaps = self.be, self.model.missing != "raise"
+        backend, gaps = self.backend, self.model.missing != "raise"
         if self.checked:
             # A bad cell shows in its row's scores, which are far fewer.
             scores = self._product(data, weights, bulk)
-            if weights.shape[-1] and math.isfinite(be.total(be.detach(scores))):
+            if weights.shape[-1] and math.isfinite(backend.total(backend.detach(scores))):
                 return scores, data
-            refuse_bad_cells(be, data, gaps, first, self.model.feature_names)
-        data = self._completed(cast(be, data, self.dtype)) if gaps else data
+            refuse_bad_cells(backend, data, gaps, first, self.model.feature_names)
+        data = self._completed(cast(backend, data, self.dtype)) if gaps else data
         return self._product(data, weights, bulk), data
 
     def _completed(self, data: Any) -> Any:
-        be, xp, model = self.be, self.be.xp, self.model
+        backend, xp, model = self.backend, self.backend.xp, self.model
         if model.missing == "mean" or not model.n_components:
-            return filled(be, data, be.cast(model.column_mean, self.dtype))
+            return filled(backend, data, backend.cast(model.column_mean, self.dtype))
         if isinstance(data, Sparse):
             return xp.concat([self._completed(run) for _, run in data.dense_runs()])
         rows = xp.reshape(data, (-1, data.shape[-1]))
         expected = [
-            self._expected(rows[run, :]) for run in em.runs(be, rows.shape[0], model.n_components)
+            self._expected(rows[run, :])
+            for run in em.runs(backend, rows.shape[0], model.n_components)
         ]
         return xp.where(xp.isnan(data), xp.reshape(xp.concat(expected), data.shape), data)
 
     def _expected(self, rows: Array) -> Array:
         """Return what each cell is expected to be, given the observed cells of its row."""
-        be, xp, model = self.be, self.be.xp, self.model
-        deviations = be.cast(model.deviations, be.wide)
+        backend, xp, model = self.backend, self.backend.xp, self.model
+        deviations = backend.cast(model.deviations, backend.wide)
         unit = xp.where(deviations[0] > 0, deviations[0], 1.0)
-        noise, scale = (be.cast(model.noise_deviation, be.wide) / unit) ** 2, unit * self.scale
+        noise, scale = (
+            (backend.cast(model._noise_deviation, backend.wide) / unit) ** 2,
+            unit * self.scale,
+        )
         sizes = xp.sqrt(xp.abs((deviations / unit) ** 2 - noise))
-        loadings, seen = be.cast(model.components, be.wide) * sizes[:, None], ~xp.isnan(rows)
-        centred = xp.where(seen, be.cast(rows, be.wide) - self.mean, 0.0) / scale
-        noise = noise + em.least_noise(be)
-        scores, _ = em.posterior(be, centred, be.cast(seen, be.wide), loadings, noise)
-        return be.cast(scores @ loadings * scale + self.mean, self.dtype)
+        loadings, seen = (
+            backend.cast(model.components, backend.wide) * sizes[:, None],
+            ~xp.isnan(rows),
+        )
+        centred = xp.where(seen, backend.cast(rows, backend.wide) - self.mean, 0.0) / scale
+        noise = noise + em.least_noise(backend)
+        scores, _ = em.posterior(
+            backend, centred, backend.cast(seen, backend.wide), loadings, noise
+        )
+        return backend.cast(scores @ loadings * scale + self.mean, self.dtype)
 
     def transform(self, data: Any, first: int, bulk: bool) -> Array:
         scores, _ = self.scores(data, first, self.weights, bulk)
@@ -138,14 +153,14 @@ class Projection:
         return weights, -self.origin @ weights
 
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
-        be = self.be
-        scores = cast(be, data, self.dtype)
+        backend = self.backend
+        scores = cast(backend, data, self.dtype)
         if (
             self.checked
             and not isinstance(data, Sparse)
-            and not math.isfinite(be.total(be.detach(scores)))
+            and not math.isfinite(backend.total(backend.detach(scores)))
         ):
-            refuse_bad_cells(be, scores, False, first)
+            refuse_bad_cells(backend, scores, False, first)
         if self.model.whiten == "zca":
             scores = scores @ self.axes.mT
         axes = self.axes
@@ -153,39 +168,39 @@ class Projection:
             axes = (
                 axes * self.model.deviations[..., None] if self.root is None else self.root @ axes
             )
-        rows = scores @ be.cast(axes * self.scale if self.model.scaled else axes, self.dtype)
+        rows = scores @ backend.cast(axes * self.scale if self.model.scaled else axes, self.dtype)
         rows += self.origin
         return rows
 
     def mahalanobis(self, scores: Array) -> Array:
         """Return the squared length of unwhitened scores, in standard deviations."""
         white = self.whitened(scores)
-        return self.be.dots(white, white, -1)
+        return self.backend.dots(white, white, -1)
 
     def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:
         """Return unwhitened scores, and each row's squared distance from them in `unit`."""
-        be, xp = self.be, self.be.xp
+        backend, xp = self.backend, self.backend.xp
         scores, data = self.scores(data, first, self.plain)
         per_unit = safe_inverse(xp, self.as_row(unit[..., None], self.dtype))
         if not isinstance(data, Sparse):
-            rows = be.shifted(data, self.centre)
+            rows = backend.shifted(data, self.centre)
             if self.mean.dtype != self.dtype:
-                rows = rows + be.cast(self.origin - self.mean, self.dtype)
+                rows = rows + backend.cast(self.origin - self.mean, self.dtype)
             rows = (
                 (rows / self.scale if self.model.scaled else rows) - scores @ self.axes
             ) * per_unit
-            return scores, be.dots(rows, rows, -1)
+            return scores, backend.dots(rows, rows, -1)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
         factor, origin = (
-            be.cast(per_unit / self.scale, be.wide),
-            be.cast(self.sparse_origin, be.wide),
+            backend.cast(per_unit / self.scale, backend.wide),
+            backend.cast(self.sparse_origin, backend.wide),
         )
-        rows = mapped(be, shifted(be, data, origin), xp.multiply, factor)
-        offset, axes = (self.mean - origin) * factor, be.cast(self.axes, be.wide)
+        rows = mapped(backend, shifted(backend, data, origin), xp.multiply, factor)
+        offset, axes = (self.mean - origin) * factor, backend.cast(self.axes, backend.wide)
         lengths = (
-            mapped(be, rows, xp.square) @ xp.ones_like(offset)
+            mapped(backend, rows, xp.square) @ xp.ones_like(offset)
             - 2 * (rows @ offset)
             + offset @ offset
         )
         along = rows @ axes.T - axes @ offset
-        return scores, be.cast(xp.abs(lengths - be.dots(along, along, -1)), self.dtype)
+        return scores, backend.cast(xp.abs(lengths - backend.dots(along, along, -1)), self.dtype)

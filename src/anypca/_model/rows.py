@@ -41,8 +41,7 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
         owner = backend_of(model.components)
         arrays = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
         on_host = replace(model, **arrays, basis=None, root=None, size=None)
-        with HOST.guard():
-            projection = Projection(HOST, on_host, dtype, checked=True)
+        projection = Projection(HOST, on_host, dtype, checked=True)
         if owner.is_frozen:
             model._prepared[dtype] = projection
         if owner.is_plain and model.components.ndim == 2:
@@ -72,11 +71,11 @@ def over_rows(
     """
     model, owner = model._in_basis() if invariant else model, backend_of(model.components)
     tracked = owner.tracks_gradient(model.components)
-    given = open_input(X, model.feature_names if width is None else names, view=not tracked)
-    data, be, home = given.data, given.be, given.home
-    if not home.same_place(owner):
+    opened = open_input(X, model.feature_names if width is None else names, view=not tracked)
+    data, backend, destination = opened.data, opened.backend, opened.destination
+    if not destination.same_place(owner):
         raise Misplaced(
-            f"The model is for {owner}, but the input is {home}. Call model.to(like) with an array "
+            f"The model is for {owner}, but the input is {destination}. Call model.to(like) with an array "
             "of that kind, or move the input."
         )
     if not data.ndim:
@@ -84,52 +83,59 @@ def over_rows(
     refuse_other_width(data.shape[-1], model.n_features if width is None else width)
     stacked, cells = model.components.ndim > 2, math.prod(data.shape)
     if stacked:
-        _refuse_other_stack(model, given)
-    traced = be.is_traced(model.components) or (given.kind == "array" and be.is_traced(data))
-    dtype = be.working_dtype(data.dtype)
-    narrow = narrow and out is None and home.is_floating(given.dtype)
-    result_dtype = given.dtype if narrow else None
-    if narrow and not traced and float(home.xp.finfo(given.dtype).max) == _LARGEST_HALF:
+        _refuse_other_stack(model, opened)
+    traced = backend.is_traced(model.components) or (
+        opened.kind == "array" and backend.is_traced(data)
+    )
+    dtype = backend.working_dtype(data.dtype)
+    narrow = narrow and out is None and destination.is_floating(opened.dtype)
+    result_dtype = opened.dtype if narrow else None
+    if narrow and not traced and float(destination.xp.finfo(opened.dtype).max) == _LARGEST_HALF:
         function = functools.partial(_within_half, function)
-    if weights is not None:
-        with be.guard():
-            weights = checked_weights(be, in_row_order(weights, given.index), data.shape[-2])
-    whole = given.kind == "array" and out is None
+    whole = opened.kind == "array" and out is None
     whole = whole and (
         tracked
         or traced
         or stacked
-        or be.tracks_gradient(data)
+        or backend.tracks_gradient(data)
         or (cells <= SMALL_CELLS and not progress)
     )
 
-    with be.guard(cells if given.kind != "dask" else 0):
-        if be.is_plain:
+    with backend.guard(cells if opened.kind != "dask" else 0):
+        if weights is not None:
+            weights = checked_weights(backend, in_row_order(weights, opened.index), data.shape[-2])
+        if backend.is_plain:
             projection = host_projection(model, dtype)
         else:  # Traced code may be out of the reach of `guard`, but nothing lowers float64.
-            exact = be.float32_is_exact and not traced
-            projection = Projection(be, model, dtype if exact else be.wide, checked=not traced)
+            exact = backend.float32_is_exact and not traced
+            projection = Projection(
+                backend, model, dtype if exact else backend.wide, checked=not traced
+            )
         if not checked:
-            projection = Projection(be, projection.model, projection.dtype, checked=False)
-        if be is home and result_dtype is not None and be.xp.finfo(result_dtype).bits < 32:
+            projection = Projection(backend, projection.model, projection.dtype, checked=False)
+        if (
+            backend is destination
+            and result_dtype is not None
+            and backend.xp.finfo(result_dtype).bits < 32
+        ):
             dtype = result_dtype
         if whole:
-            rows = data[...] if weights is None else only_rows(be, data[...], weights > 0)
-            result = _times(be, function(projection, rows, 0, False), weights, dtype)
+            rows = data[...] if weights is None else only_rows(backend, data[...], weights > 0)
+            result = _times(backend, function(projection, rows, 0, False), weights, dtype)
         else:
-            result = _by_blocks(given, projection, function, dtype, out, progress, weights)
-    if be is not home and out is None:
-        result = home.from_numpy(result)
-        result = result if result_dtype is None else home.cast(result, result_dtype)
-    return result, given
+            result = _by_blocks(opened, projection, function, dtype, out, progress, weights)
+    if backend is not destination and out is None:
+        result = destination.from_numpy(result)
+        result = result if result_dtype is None else destination.cast(result, result_dtype)
+    return result, opened
 
 
 def _within_half(
     function: RowFunction, projection: Projection, data: Any, first: int, bulk: bool
 ) -> Array:
     """Apply `function`, and refuse a result that float16 would turn into inf."""
-    be, result = projection.be, function(projection, data, first, bulk)
-    if projection.checked and not be.all(be.xp.abs(result) <= _LARGEST_HALF):
+    backend, result = projection.backend, function(projection, data, first, bulk)
+    if projection.checked and not backend.all(backend.xp.abs(result) <= _LARGEST_HALF):
         raise ValueError(
             f"The result has values above {_LARGEST_HALF}, which float16 cannot hold. Convert the "
             "input to float32, or pass a float32 array as out=."
@@ -137,14 +143,14 @@ def _within_half(
     return result
 
 
-def _times(be: Backend, result: Array, weights: Array | None, dtype: Any) -> Array:
+def _times(backend: Backend, result: Array, weights: Array | None, dtype: Any) -> Array:
     if weights is not None:
-        result = be.xp.where(weights[:, None] > 0, result * weights[:, None], 0.0)
-    return be.cast(result, dtype)
+        result = backend.xp.where(weights[:, None] > 0, result * weights[:, None], 0.0)
+    return backend.cast(result, dtype)
 
 
 def _by_blocks(
-    given: Input,
+    opened: Input,
     projection: Projection,
     function: RowFunction,
     dtype: Any,
@@ -152,22 +158,22 @@ def _by_blocks(
     progress: bool,
     weights: Array | None,
 ) -> Any:
-    be, shape = given.be, given.data.shape
+    backend, shape = opened.backend, opened.data.shape
     if len(shape) != 2 and out is not None:
         raise ValueError(f"out= needs 2D input, not shape {tuple(shape)}. Reshape it to rows.")
-    if len(shape) != 2 and given.kind == "array":
-        given = replace(given, data=be.xp.reshape(given.data, (-1, shape[-1])))
-    source = as_source(given, weights, progress=progress)
+    if len(shape) != 2 and opened.kind == "array":
+        opened = replace(opened, data=backend.xp.reshape(opened.data, (-1, shape[-1])))
+    source = as_source(opened, weights, progress=progress)
     walk = Walk(source.dtype, math.prod(projection.axes.shape))
 
-    receiver = be if out is None or given.kind == "dask" else backend_of(out)
+    receiver = backend if out is None or opened.kind == "dask" else backend_of(out)
 
     def on_block(block: Block) -> Array:
         result = function(projection, block.data, block.rows.start, True)
-        return receiver.adopt(_times(be, result, block.weights, dtype), be)
+        return receiver.adopt(_times(backend, result, block.weights, dtype), backend)
 
-    like = be.cast(
-        function(projection, be.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype
+    like = backend.cast(
+        function(projection, backend.full((1, shape[-1]), 0.0, projection.dtype), 0, False), dtype
     )
     like, expected = like[:0, ...], (*shape[:-1], *like.shape[1:])
     if out is not None and not (
@@ -180,22 +186,26 @@ def _by_blocks(
     if not source.shape[0]:
         return like if out is None else out
     result = source.map_rows(on_block, like, walk, out)
-    return result if len(shape) == 2 else be.xp.reshape(result, expected)
+    return result if len(shape) == 2 else backend.xp.reshape(result, expected)
 
 
-def _refuse_other_stack(model: ModelArrays, given: Input) -> None:
-    stack, shape = tuple(model.components.shape[:-2]), tuple(given.data.shape)
+def _refuse_other_stack(model: ModelArrays, opened: Input) -> None:
+    stack, shape = tuple(model.components.shape[:-2]), tuple(opened.data.shape)
     sizes = zip(reversed(stack), reversed(shape[:-2]), strict=False)
-    if given.kind != "array" or len(shape) < 2 or any(a != b and 1 not in (a, b) for a, b in sizes):
+    if (
+        opened.kind != "array"
+        or len(shape) < 2
+        or any(a != b and 1 not in (a, b) for a, b in sizes)
+    ):
         raise ValueError(
             f"This is a stack of {stack} models, which needs a dense array in memory of shape "
             f"{(*stack, 'n', shape[-1])}; got {shape}."
         )
 
 
-def labelled(values: Array, given: Input, X: Any, columns: Names | str | None) -> Any:
+def labelled(values: Array, opened: Input, X: Any, columns: Names | str | None) -> Any:
     """Return a table or a series with the rows' index if `X` was a table, else the array."""
-    if given.table_library is None:
+    if opened.table_library is None:
         return values
     from anypca._data.frames import row_frame, row_series
 

@@ -42,11 +42,11 @@ def from_plain_state(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
-    be, header, names = backend_of(model.components), _header(model), model.feature_names
+    backend, header, names = backend_of(model.components), _header(model), model.feature_names
     header["feature_names"] = names and list(map(encoded, names))
     header["feature_levels"] = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
     text = json.dumps(header)
-    arrays = {name: be.to_numpy(getattr(model, name)) for name in ARRAYS}
+    arrays = {name: backend.to_numpy(getattr(model, name)) for name in ARRAYS}
     target = Path(path).resolve()
     draft = target.with_name(f".anypca-{uuid.uuid4().hex}.tmp")
     try:

@@ -21,18 +21,18 @@ def solve(source: Source, options: Options, derivatives: Any, resumable: bool) -
     plan = plan_for(source, options, derivatives)
     if not source.stack or source.traced:
         return attempt_all(source, plan, options, resumable)
-    be, matrices = source.be, math.prod(source.stack)
+    backend, matrices = source.backend, math.prod(source.stack)
     # Each matrix needs its own number of steps. Direct solvers take as many as the memory allows.
     pieces = (
-        be.threads.workers()
-        if source.cells * min(source.shape) > _WORTH_THREADS * be.costs.call
+        backend.threads.workers()
+        if source.cells * min(source.shape) > _WORTH_THREADS * backend.costs.call
         else 1
     )
-    pieces *= max(1, math.ceil(_COPIES_BYTES * source.cells / be.block_budget))
+    pieces *= max(1, math.ceil(_COPIES_BYTES * source.cells / backend.block_budget))
     step = 1 if plan.attempts[0].iterates else max(1, -(-matrices // pieces))
     spans = [slice(at, min(at + step, matrices)) for at in range(0, max(1, matrices), step)]
-    parts = be.threads.map(lambda span: _solve_piece(source, span, plan, options), spans)
-    return joined(be, parts, source.stack)
+    parts = backend.threads.map(lambda span: _solve_piece(source, span, plan, options), spans)
+    return joined(backend, parts, source.stack)
 
 
 def _solve_piece(source: Source, span: slice, plan: Plan, options: Options) -> Solution:

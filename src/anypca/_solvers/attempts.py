@@ -30,7 +30,7 @@ REFINED = {
 
 def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -> Solution:
     """Return the solution. If `resumable`, it has the statistics where they hold the scatter."""
-    be, made = source.be, plan.attempts[0]
+    backend, made = source.backend, plan.attempts[0]
     centred: Centred | None = None
     pairs: Eigenpairs | None = None
     verdict, stalled, coarse = Verdict.NULLS, "", False
@@ -62,11 +62,11 @@ def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -
     # A decomposition that had to be wide needs a wide derivative.
     steep = made.wide_solver and (made.wide_products or made != plan.attempts[0])
     kept = centred.statistics if resumable and centred.scatter is not None else None
-    return solution._replace(dtype=be.wide if steep else source.dtype, statistics=kept)
+    return solution._replace(dtype=backend.wide if steep else source.dtype, statistics=kept)
 
 
 def _centre(source: Source, attempt: Attempt, options: Options, resumable: bool) -> Centred:
-    dtype = source.be.wide if attempt.wide_products else source.dtype
+    dtype = source.backend.wide if attempt.wide_products else source.dtype
     gaps, summed = options.missing != "raise", isinstance(source, MomentsSource)
     # With gaps, a second pass is cheaper than the three products that one pass would need.
     request = Request(dtype, attempt.solver == "covariance" and not gaps, gaps, options.scale)
@@ -88,7 +88,7 @@ def _finished(
     """Estimate any missing cells, starting from these pairs, and leave the solver's units."""
     mean, converged, full_rank = centred.mean, True, verdict is Verdict.PASSED
     if options.missing == "em" and centred.statistics.present is not None:
-        if centred.be.total(centred.rank):
+        if centred.backend.total(centred.rank):
             pairs, mean, converged = em.solve(centred, pairs, options)
             solver, reason = "em", f"cells are missing; {solver} gave the start"
         full_rank = False

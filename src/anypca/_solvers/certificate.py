@@ -23,12 +23,15 @@ def is_live(centred: Centred, values: Array) -> Array:
 
 
 def _can_be_positive(centred: Centred, values: Array) -> Array:
-    return centred.be.cast(centred.be.arange(values.shape[-1]), centred.be.wide) < centred.rank
+    return (
+        centred.backend.cast(centred.backend.arange(values.shape[-1]), centred.backend.wide)
+        < centred.rank
+    )
 
 
 def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
     """Judge all the matrices of an attempt, with one read if they pass and have full rank."""
-    be, promise, values = centred.be, centred.source.promise, pairs.values
+    backend, promise, values = centred.backend, centred.source.promise, pairs.values
     largest, count = values[..., :1], values.shape[-1]
     whole, floor = centred.rank <= count, promise.floor**2 * largest
 
@@ -37,10 +40,12 @@ def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
         return (pairs.error + 2 * eps * largest <= slack) & (sure | whole)
 
     # Most attempts are within the relative part of the promise alone, far above the floor.
-    if be.all(holds(pairs.eps, 2 * promise.relative * values - floor) & (centred.rank >= count)):
+    if backend.all(
+        holds(pairs.eps, 2 * promise.relative * values - floor) & (centred.rank >= count)
+    ):
         return Verdict.PASSED
     slack = promise.square_slack(values, largest)
-    slack = be.xp.where(_can_be_positive(centred, values), slack, be.xp.inf)
-    if be.all(holds(pairs.eps, slack)):
+    slack = backend.xp.where(_can_be_positive(centred, values), slack, backend.xp.inf)
+    if backend.all(holds(pairs.eps, slack)):
         return Verdict.NULLS
-    return Verdict.COARSE_SOLVER if be.all(holds(0.0, slack)) else Verdict.COARSE_PRODUCTS
+    return Verdict.COARSE_SOLVER if backend.all(holds(0.0, slack)) else Verdict.COARSE_PRODUCTS

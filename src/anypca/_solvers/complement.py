@@ -22,40 +22,42 @@ class Complement(NamedTuple):
 
     def solve(self, residuals: Array) -> Array:
         """Return a solution for each row of `residuals`, where C has the largest eigenvalue 1."""
-        be, xp, dtype = self.centred.be, self.centred.be.xp, self.centred.dtype
-        promise, axes = self.centred.source.promise, be.cast(self.axes, dtype)
-        with be.guard(self.centred.source.cells):
+        backend, xp, dtype = self.centred.backend, self.centred.backend.xp, self.centred.dtype
+        promise, axes = self.centred.source.promise, backend.cast(self.axes, dtype)
+        with backend.guard(self.centred.source.cells):
             sizes = xp.max(xp.abs(residuals), axis=1, keepdims=True)
-            wanted = without(be.cast(residuals * safe_inverse(xp, sizes), dtype), axes)
+            wanted = without(backend.cast(residuals * safe_inverse(xp, sizes), dtype), axes)
             wanted = xp.where(self.values[:, None] > 0, wanted, 0.0)
-            least_gap = be.cast(2 * promise.relative * self.values, dtype)
+            least_gap = backend.cast(2 * promise.relative * self.values, dtype)
             for _ in range(_MAX_TIES):
                 solution, tied = self._iterate(wanted, axes, least_gap, promise.relative / 10)
-                if be.all(tied == 0):
+                if backend.all(tied == 0):
                     break
-                along = be.dots(wanted, tied, -1) * safe_inverse(xp, be.dots(tied, tied, -1))
+                along = backend.dots(wanted, tied, -1) * safe_inverse(
+                    xp, backend.dots(tied, tied, -1)
+                )
                 wanted = wanted - along[:, None] * tied
-            return be.cast(solution * be.cast(self.values[0], dtype), sizes.dtype) * sizes
+            return backend.cast(solution * backend.cast(self.values[0], dtype), sizes.dtype) * sizes
 
     def _iterate(
         self, wanted: Array, axes: Array, least_gap: Array, tol: float
     ) -> tuple[Array, Array]:
         """Return the solutions, and for each row any direction whose gap was too small to go on."""
-        be, xp = self.centred.be, self.centred.be.xp
-        values = be.cast(self.values, wanted.dtype)[:, None]
+        backend, xp = self.centred.backend, self.centred.backend.xp
+        values = backend.cast(self.values, wanted.dtype)[:, None]
         solution, tied, residual, direction = wanted * 0, wanted * 0, wanted, wanted
-        squares = be.dots(wanted, wanted, -1)
+        squares = backend.dots(wanted, wanted, -1)
         enough, going = tol * tol * squares, squares > 0
         for _ in range(_MAX_STEPS):
             if not bool(xp.any(going)):
                 return solution, tied
             product = without(values * direction - self.centred.apply(direction)[0], axes)
-            curvature = be.dots(direction, product, -1)
-            flat = going & (curvature <= least_gap * be.dots(direction, direction, -1))
+            curvature = backend.dots(direction, product, -1)
+            flat = going & (curvature <= least_gap * backend.dots(direction, direction, -1))
             tied, going = xp.where(flat[:, None], direction, tied), going & ~flat
             step = xp.where(going, squares * safe_inverse(xp, curvature), 0.0)[:, None]
             solution, residual = solution + step * direction, residual - step * product
-            previous, squares = squares, be.dots(residual, residual, -1)
+            previous, squares = squares, backend.dots(residual, residual, -1)
             going = going & (squares > enough)
             ratio = xp.where(going, squares * safe_inverse(xp, previous), 0.0)
             direction = without(residual + ratio[:, None] * direction, axes)

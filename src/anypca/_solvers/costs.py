@@ -62,7 +62,7 @@ class Operator(NamedTuple):
 
 def likely_count(wanted: Wanted, size: int) -> int:
     """Guess how many components a fraction will need; the first Krylov steps correct it."""
-    return wanted.most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
+    return wanted.at_most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
 
 
 def eigh_cost(size: int, count: int, double: bool, costs: Costs) -> float:
@@ -101,7 +101,9 @@ def direct(problem: Any, solver: str) -> float:
     product = float(length) * size**2 * (1 + double)
     if problem.nonzeros is not None:
         product = min(2.0 * length * size**2, _SPARSE_PAIR * problem.nonzeros**2 / length)
-    count = min(size, problem.wanted.most if problem.wanted.fraction is None else max(1, size // 4))
+    count = min(
+        size, problem.wanted.at_most if problem.wanted.fraction is None else max(1, size // 4)
+    )
     decomposition = eigh_cost(size, size if problem.differentiated else count, double, costs)
     if not problem.differentiated:
         matrix = formed(size, double, costs)

@@ -34,16 +34,16 @@ def refined_gram(task: Task) -> Eigenpairs:
 
 def _as_axes(task: Task, pairs: Eigenpairs) -> Eigenpairs:
     """Turn eigenvectors of the Gram matrix into axes, which checks their values on the data."""
-    centred, be, xp = task.centred, task.centred.be, task.centred.be.xp
+    centred, backend, xp = task.centred, task.centred.backend, task.centred.backend.xp
     values, vectors, count = pairs.values, pairs.vectors, pairs.values.shape[-1]
     if pairs.others is not None:
         values = xp.concat([values, pairs.others[0]], axis=-1)
         vectors = xp.concat([vectors, pairs.others[1]], axis=-2)
     live = is_live(centred, values)
     inverse = safe_inverse(xp, safe_root(xp, xp.where(live, values, 0.0)))
-    every = centred.combine(vectors * be.cast(inverse, vectors.dtype)[..., None])
+    every = centred.combine(vectors * backend.cast(inverse, vectors.dtype)[..., None])
     axes, error = every[..., :count, :], pairs.error
-    if centred.dtype != be.wide:
+    if centred.dtype != backend.wide:
         # Equal rows round alike, which the error of single entries does not show.
         measured = 2 * xp.abs(xp.sum(axes * axes, axis=-1) - 1) * pairs.values
         error = xp.maximum(error, xp.where(live[..., :count], measured, 0.0))
@@ -53,83 +53,98 @@ def _as_axes(task: Task, pairs: Eigenpairs) -> Eigenpairs:
 
 
 def _decomposed(task: Task, axis: int) -> Eigenpairs:
-    centred, be, xp = task.centred, task.centred.be, task.centred.be.xp
+    centred, backend, xp = task.centred, task.centred.backend, task.centred.backend.xp
     earlier = task.start and task.start.formed
     matrix = earlier[0] if earlier else centred.cross(axis)
-    dtype = be.wide if task.wide else centred.source.dtype
-    every, rows, residual = _leading(task, be.cast(matrix, dtype), dtype)
-    every, count = be.cast(every, be.wide), every.shape[-1]
+    dtype = backend.wide if task.wide else centred.source.dtype
+    every, rows, residual = _leading(task, backend.cast(matrix, dtype), dtype)
+    every, count = backend.cast(every, backend.wide), every.shape[-1]
     count, whole = min(count, task.wanted.among(xp, every)), count == matrix.shape[-1]
     task.wanted.refuse_past_limit(count)
     values, vectors, rest = every[..., :count], rows[..., :count, :], every[..., count:]
     diagonal, entry_error = xp.linalg.diagonal(matrix), centred.entry_error(axis)
     # An entry's rounding is relative to its own two columns, not to the whole matrix.
-    reach = (vectors * vectors) @ be.cast(diagonal, dtype)[..., None]
+    reach = (vectors * vectors) @ backend.cast(diagonal, dtype)[..., None]
     return Eigenpairs(
         values,
         vectors,
-        _total(be, rest) if whole else _total(be, diagonal) - _total(be, values),
-        _squares(be, rest) if whole else _leftover_squares(be, matrix, values, vectors),
-        entry_error * be.cast(reach[..., 0], be.wide),
-        entry_error * xp.sqrt(_squares(be, diagonal)),
-        be.precision(dtype).eps,
+        _total(backend, rest) if whole else _total(backend, diagonal) - _total(backend, values),
+        _squares(backend, rest) if whole else _leftover_squares(backend, matrix, values, vectors),
+        entry_error * backend.cast(reach[..., 0], backend.wide),
+        entry_error * xp.sqrt(_squares(backend, diagonal)),
+        backend.precision(dtype).eps,
         residual,
         others=(rest, rows[..., count:, :]) if task.complete else None,
         formed=(matrix, every, rows) if whole and task.wide else (matrix, None, None),
     )
 
 
-def _total(be: Backend, x: Array) -> Array:
-    return be.xp.sum(x, axis=-1, keepdims=True)
+def _total(backend: Backend, x: Array) -> Array:
+    return backend.xp.sum(x, axis=-1, keepdims=True)
 
 
-def _squares(be: Backend, x: Array) -> Array:
-    return be.xp.sum(x * x, axis=-1, keepdims=True)
+def _squares(backend: Backend, x: Array) -> Array:
+    return backend.xp.sum(x * x, axis=-1, keepdims=True)
 
 
 def _leading(task: Task, matrix: Array, dtype: DType) -> tuple[Array, Array, float | None]:
     """Return at least the wanted pairs: by iteration if few are wanted of many, else directly."""
-    be, source, wanted, size = task.centred.be, task.centred.source, task.wanted, matrix.shape[-1]
-    asked = size if task.complete or wanted.fraction is not None else wanted.most
+    backend, source, wanted, size = (
+        task.centred.backend,
+        task.centred.source,
+        task.wanted,
+        matrix.shape[-1],
+    )
+    asked = size if task.complete or wanted.fraction is not None else wanted.at_most
     if size > _SMALL and not (task.complete or source.traced or source.stack):
-        operator, count = formed(size, dtype != be.xp.float32, be.costs), likely_count(wanted, size)
-        direct = eigh_cost(size, asked, operator.double, be.costs)
+        operator, count = (
+            formed(size, dtype != backend.xp.float32, backend.costs),
+            likely_count(wanted, size),
+        )
+        direct = eigh_cost(size, asked, operator.double, backend.costs)
         if KRYLOV_MARGIN * operator.krylov_cost(count, operator.best_block(count)) < direct:
 
             def apply(rows: Array) -> Array:
-                return be.product(matrix, rows.T).T  # This reads the matrix in memory order.
+                return backend.product(matrix, rows.T).T  # This reads the matrix in memory order.
 
-            lanczos = Lanczos(be, apply, operator, dtype, task.options.seed, direct)
+            lanczos = Lanczos(backend, apply, operator, dtype, task.options.seed, direct)
             ritz = lanczos.solve(wanted, source.promise.relative)
             if isinstance(ritz, Ritz):
                 return ritz.values, ritz.vectors, ritz.residual
-    return *be.top_eigh(matrix, asked), None
+    return *backend.top_eigh(matrix, asked), None
 
 
-def _leftover_squares(be: Backend, matrix: Array, values: Array, vectors: Array) -> Array:
+def _leftover_squares(backend: Backend, matrix: Array, values: Array, vectors: Array) -> Array:
     def all_squares(x: Array) -> Array:
-        return be.xp.sum(be.dots(x, x, -1), axis=-1, keepdims=True)
+        return backend.xp.sum(backend.dots(x, x, -1), axis=-1, keepdims=True)
 
-    kept = _squares(be, values)
+    kept = _squares(backend, values)
     squares = all_squares(matrix) - kept
-    if be.all(squares > 1e3 * be.precision(vectors.dtype).eps * kept):  # Three digits are left.
+    if backend.all(
+        squares > 1e3 * backend.precision(vectors.dtype).eps * kept
+    ):  # Three digits are left.
         return squares
-    vectors = be.cast(vectors, be.wide)
+    vectors = backend.cast(vectors, backend.wide)
     return all_squares(matrix - (vectors.mT * values[..., None, :]) @ vectors)
 
 
 def _refined(task: Task, axis: int) -> Eigenpairs:
     """Project the data on the doubtful trailing vectors and solve again among them, repeatedly."""
-    centred, be, xp, start = task.centred, task.centred.be, task.centred.be.xp, task.start
+    centred, backend, xp, start = (
+        task.centred,
+        task.centred.backend,
+        task.centred.backend.xp,
+        task.start,
+    )
     assert start is not None
     assert start.formed is not None
     (matrix, values, vectors), promise = start.formed, centred.source.promise
-    size, rank = matrix.shape[0], int(be.total(centred.rank))
+    size, rank = matrix.shape[0], int(backend.total(centred.rank))
     if values is None or vectors is None:
-        values, vectors = be.top_eigh(matrix, size)
-    sure = be.all(promise.trusts_leftover(start.leftover, start.leftover_error + start.eps))
+        values, vectors = backend.top_eigh(matrix, size)
+    sure = backend.all(promise.trusts_leftover(start.leftover, start.leftover_error + start.eps))
     # The margin keeps what the sure vectors leak into the others under the floor.
-    error = max(256 * be.precision(centred.dtype).eps, 2 * centred.entry_error(axis))
+    error = max(256 * backend.precision(centred.dtype).eps, 2 * centred.entry_error(axis))
     largest, done = float(values[0]), 0
     while True:
         slack = promise.square_slack(values[done:], largest)
@@ -137,7 +152,7 @@ def _refined(task: Task, axis: int) -> Eigenpairs:
         if done >= (min(rank, task.wanted.among(xp, values)) if sure else rank):
             break
         doubtful = vectors[done:, :]
-        finer, rotation = be.top_eigh(centred.cross_within(doubtful, axis), size - done)
+        finer, rotation = backend.top_eigh(centred.cross_within(doubtful, axis), size - done)
         values = xp.concat([values[:done], finer])
         vectors = xp.concat([vectors[:done, :], rotation @ doubtful])
     order = xp.argsort(-values)

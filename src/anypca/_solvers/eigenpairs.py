@@ -10,9 +10,9 @@ from anypca._options import Options
 
 
 class Wanted(NamedTuple):
-    """At `most` so many components or, given a `fraction`, the fewest that explain more than it."""
+    """`at_most` so many components or, given a `fraction`, the fewest that explain more than it."""
 
-    most: int
+    at_most: int
     fraction: float | None = None
     #: The count above which a fraction is refused.
     limit: int = sys.maxsize
@@ -20,15 +20,17 @@ class Wanted(NamedTuple):
     def among(self, xp: Any, shares: Array) -> int:
         """Return how many are wanted of those with these leading shares of the variance."""
         if self.fraction is None:
-            return self.most
+            return self.at_most
         short = xp.count_nonzero(xp.cumulative_sum(shares) <= self.fraction)
-        return min(self.most, int(short) + 1)
+        return min(self.at_most, int(short) + 1)
 
-    def fewest_after(self, be: Backend, leading: Array, squares: float = math.inf) -> int:
+    def fewest_after(self, backend: Backend, leading: Array, squares: float = math.inf) -> int:
         """Return the fewest for the fraction, given the first shares and the others' `squares`."""
-        short = max(0.0, (self.fraction or 0.0) - be.total(be.cast(leading, be.wide)))
+        short = max(
+            0.0, (self.fraction or 0.0) - backend.total(backend.cast(leading, backend.wide))
+        )
         more = math.ceil(max(short / max(float(leading[-1]), 1e-30), short * short / squares))
-        return min(self.most, int(leading.shape[0]) + more)
+        return min(self.at_most, int(leading.shape[0]) + more)
 
     def refuse_past_limit(self, count: int) -> None:
         if self.fraction is not None and count > self.limit:
@@ -88,10 +90,10 @@ class Task(NamedTuple):
 
 def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
     """Return the wanted part of a complete decomposition that has no error to speak of."""
-    be, xp = task.centred.be, task.centred.be.xp
+    backend, xp = task.centred.backend, task.centred.backend.xp
     count = task.wanted.among(xp, values)
     task.wanted.refuse_past_limit(count)
-    places = be.cast(be.arange(values.shape[-1]), be.wide)
+    places = backend.cast(backend.arange(values.shape[-1]), backend.wide)
     rest = xp.where(places < task.centred.rank, values, 0.0)[..., count:]
     total, squares = (xp.sum(each, axis=-1, keepdims=True) for each in (rest, rest * rest))
     others = (rest, vectors[..., count:, :]) if task.complete else None
@@ -99,7 +101,7 @@ def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
 
 
 def of_iteration(
-    be: Backend, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
+    backend: Backend, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
 ) -> Eigenpairs:
-    sums = (be.full((1,), each, be.wide) for each in leftover)
-    return Eigenpairs(be.cast(values, be.wide), vectors, *sums, **judged)
+    sums = (backend.full((1,), each, backend.wide) for each in leftover)
+    return Eigenpairs(backend.cast(values, backend.wide), vectors, *sums, **judged)

@@ -30,51 +30,53 @@ class Factors(NamedTuple):
     noise: float
 
 
-def _outer_rows(be: Backend, rows: Array) -> Array:
-    return be.xp.reshape(rows[:, :, None] * rows[:, None, :], (rows.shape[0], -1))
+def _outer_rows(backend: Backend, rows: Array) -> Array:
+    return backend.xp.reshape(rows[:, :, None] * rows[:, None, :], (rows.shape[0], -1))
 
 
 def posterior(
-    be: Backend, deviating: Array, seen: Array, loadings: Array, noise: Array
+    backend: Backend, deviating: Array, seen: Array, loadings: Array, noise: Array
 ) -> tuple[Array, Array]:
     """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
-    xp, count = be.xp, loadings.shape[0]
-    information = xp.reshape(seen @ _outer_rows(be, loadings.T), (-1, count, count))
-    inverse = be.inverse_stack(information + noise * be.eye(count, loadings.dtype))
+    xp, count = backend.xp, loadings.shape[0]
+    information = xp.reshape(seen @ _outer_rows(backend, loadings.T), (-1, count, count))
+    inverse = backend.inverse_stack(information + noise * backend.eye(count, loadings.dtype))
     return xp.sum(inverse * (deviating @ loadings.T)[:, None, :], axis=2), noise * inverse
 
 
-def runs(be: Backend, rows: int, count: int) -> list[slice]:
+def runs(backend: Backend, rows: int, count: int) -> list[slice]:
     """Split rows so that their k x k matrices stay in the cache, or fill a GPU."""
-    step = max(256, max(2**17, be.best_block // 32) // (count + 1) ** 2)
+    step = max(256, max(2**17, backend.best_block // 32) // (count + 1) ** 2)
     return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def least_noise(be: Backend) -> float:
+def least_noise(backend: Backend) -> float:
     """Return the share of the largest variance that keeps the posteriors well conditioned."""
-    return float(be.precision(be.wide).eps ** 0.75)
+    return float(backend.precision(backend.wide).eps ** 0.75)
 
 
 def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenpairs, Array, bool]:
     """Improve on the fit with means in the gaps. Return the means too, and whether it converged."""
-    be, xp, width = centred.be, centred.be.xp, centred.source.shape[1]
-    count = min(start.values.shape[0], int(be.total(centred.rank)))
+    backend, xp, width = centred.backend, centred.backend.xp, centred.source.shape[1]
+    count = min(start.values.shape[0], int(backend.total(centred.rank)))
     values = start.values[:count]
-    floor = least_noise(be) * float(values[0])
-    loadings = be.cast(start.vectors[:count, :], be.wide) * xp.sqrt(xp.abs(values))[:, None]
+    floor = least_noise(backend) * float(values[0])
+    loadings = (
+        backend.cast(start.vectors[:count, :], backend.wide) * xp.sqrt(xp.abs(values))[:, None]
+    )
     factors = Factors(
         loadings,
         xp.zeros_like(centred.mean),
-        max(be.total(start.leftover) / (width - count), floor),
+        max(backend.total(start.leftover) / (width - count), floor),
     )
     tol = DEFAULT_TOL if options.tol is None else options.tol
     for _ in range(MAX_ITERATIONS):
         previous = factors
         factors, spread = _step(centred, factors, floor)
-        change = _change(be, previous, factors, floor)
+        change = _change(backend, previous, factors, floor)
         if change <= tol:
             break
-    sizes, axes = be.svd(factors.loadings)
+    sizes, axes = backend.svd(factors.loadings)
     # The likelihood divides by n, and so does Z here; its normalisation holds the n / (n - 1).
     noise = factors.noise if factors.noise > floor else 0.0
     leftover = noise * (width - count)
@@ -85,7 +87,7 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
         shift if centred.statistics.unit is None else shift * centred.statistics.unit
     )
     # Rows with fewer cells have residuals that vary more than those of complete rows.
-    spread *= (be.total(centred.statistics.observed()) / centred.count.weight - count) / (
+    spread *= (backend.total(centred.statistics.observed()) / centred.count.weight - count) / (
         width - count
     )
     squares = leftover**2 * (max(spread, 1 / (width - count)) + 1 / centred.count.n_samples)
@@ -96,14 +98,14 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
             RuntimeWarning,
             stacklevel=8,
         )
-    pairs = of_iteration(be, sizes * sizes + noise, axes, (leftover, squares), residual=change)
+    pairs = of_iteration(backend, sizes * sizes + noise, axes, (leftover, squares), residual=change)
     return pairs, mean, change <= tol
 
 
-def _change(be: Backend, old: Factors, new: Factors, floor: float) -> float:
+def _change(backend: Backend, old: Factors, new: Factors, floor: float) -> float:
     """Return the largest relative change of the model's covariance along one of its axes."""
-    xp = be.xp
-    sizes, axes = be.svd(new.loadings)
+    xp = backend.xp
+    sizes, axes = backend.svd(new.loadings)
     before = (axes @ old.loadings.T) @ old.loadings + old.noise * axes
     values = sizes * sizes + new.noise
     moved = xp.linalg.vector_norm(before - values[:, None] * axes, axis=1)
@@ -112,21 +114,28 @@ def _change(be: Backend, old: Factors, new: Factors, floor: float) -> float:
 
 def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
     """Return the next factors, and half the squared variation of the rows' residuals."""
-    be, xp, centring, total = centred.be, centred.be.xp, centred.blocks(), centred.count.weight
+    backend, xp, centring, total = (
+        centred.backend,
+        centred.backend.xp,
+        centred.blocks(),
+        centred.count.weight,
+    )
     (count, width), root = factors.loadings.shape, math.sqrt(total)
 
     def terms(block: Block) -> tuple[Array, ...]:
         cells = centring.explicit(block._replace(weights=None)) * root
         observed, shares = (
-            be.cast(~xp.isnan(block.data), be.wide),
-            block.row_weights(be, be.wide) / total,
+            backend.cast(~xp.isnan(block.data), backend.wide),
+            block.row_weights(backend, backend.wide) / total,
         )
         sums = None
-        for run in runs(be, cells.shape[0], count):
+        for run in runs(backend, cells.shape[0], count):
             seen, share = observed[run, :], shares[run]
             deviating = (cells[run, :] - factors.mean) * seen
-            scores, covariances = posterior(be, deviating, seen, factors.loadings, factors.noise)
-            seconds = _outer_rows(be, scores) + xp.reshape(covariances, (-1, count * count))
+            scores, covariances = posterior(
+                backend, deviating, seen, factors.loadings, factors.noise
+            )
+            seconds = _outer_rows(backend, scores) + xp.reshape(covariances, (-1, count * count))
             moments = xp.concat([seconds, scores], axis=1) * share[:, None]
             misfit = (deviating - scores @ factors.loadings) * seen
             tally = seen @ xp.ones_like(factors.mean)
@@ -141,18 +150,18 @@ def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, fl
                 share @ (deviating * deviating),
                 xp.stack([share @ misfits, share @ (misfits * misfits)]),
             )
-            sums = accumulate(be, sums, parts)
+            sums = accumulate(backend, sums, parts)
         return tuple(sums or ())
 
-    walk = Walk(be.wide, width * count, dense=True)
+    walk = Walk(backend.wide, width * count, dense=True)
     by_column, overall, cross, sums, squares, misfits = centred.source.sum(terms, walk)
     # Regress each column on the scores, with an intercept.
     present = centred.statistics.observed() / total
     centre = by_column[:, count * count :] / present[:, None]
-    design = by_column[:, : count * count] - present[:, None] * _outer_rows(be, centre)
+    design = by_column[:, : count * count] - present[:, None] * _outer_rows(backend, centre)
     cross = cross - sums[:, None] * centre
     design = xp.reshape(design, (width, count, count))
-    design = design + 1e-3 * least_noise(be) * be.eye(count, be.wide)
+    design = design + 1e-3 * least_noise(backend) * backend.eye(count, backend.wide)
     slopes = xp.linalg.solve(design, cross[:, :, None])[:, :, 0]
     mean_score = overall[count * count :]
     covariance = (

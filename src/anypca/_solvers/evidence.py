@@ -38,9 +38,11 @@ class Cycle(NamedTuple):
         return (self.starts.T / (level - self.values)) @ self.residuals
 
 
-def largest_tie(be: Backend, values: Array, residuals: Array, level: float, rounding: float) -> int:
+def largest_tie(
+    backend: Backend, values: Array, residuals: Array, level: float, rounding: float
+) -> int:
     """Return the size of the largest group of Ritz values above `level` that may be copies."""
-    xp = be.xp
+    xp = backend.xp
     reach = _TIE_RESIDUALS * (residuals + rounding)
     ascending = xp.flip(values)
     above = xp.searchsorted(ascending, values + reach, side="right")
@@ -50,19 +52,19 @@ def largest_tie(be: Backend, values: Array, residuals: Array, level: float, roun
     return int(xp.max(xp.where(matters, sizes, xp.zeros_like(sizes))))
 
 
-def most_squares(be: Backend, others: Cycle, level: float, size: int) -> float:
+def most_squares(backend: Backend, others: Cycle, level: float, size: int) -> float:
     """Bound the sum of the squares of eigenvalues under `level`, from the first cycle's pairs.
 
     The start block gives an estimate, and the lower tail of a sum of chi-squares its margin.
     """
     block = others.starts.shape[1]
-    estimate = be.total((others.values[:, None] * others.starts) ** 2) * size / block
+    estimate = backend.total((others.values[:, None] * others.starts) ** 2) * size / block
     margin = level * math.sqrt(-math.log(MISS_CHANCE) / block)
     return (margin + math.sqrt(margin * margin + estimate)) ** 2
 
 
 def doubt(
-    be: Backend,
+    backend: Backend,
     cycles: Sequence[Cycle],
     overlap: Array,
     level: float,
@@ -79,6 +81,6 @@ def doubt(
     chain = cycles[0].transfer(level)
     for cycle in cycles[1:]:
         chain = chain @ cycle.transfer(level)
-    bound = math.sqrt(abs(be.total((chain @ overlap) * chain)))
+    bound = math.sqrt(abs(backend.total((chain @ overlap) * chain)))
     least_part = math.sqrt(scipy.special.chdtri(spare, 1 - MISS_CHANCE) / size)
     return bound / max(least_part, noise / level)

@@ -11,41 +11,57 @@ _WIDELY_SPREAD = 200
 
 
 def krylov(task: Task) -> Eigenpairs | Failure:
-    centred, be, products = task.centred, task.centred.be, Products(task.centred)
+    centred, backend, products = task.centred, task.centred.backend, Products(task.centred)
     tol = centred.source.promise.relative if task.options.tol is None else task.options.tol
-    rank = int(be.total(centred.rank))
+    rank = int(backend.total(centred.rank))
     settings = (task.operator, centred.dtype, task.options.seed, task.budget)
-    lanczos = Lanczos(be, products.apply, *settings, is_spoilt=products.is_spoilt)
-    ritz = lanczos.solve(task.wanted._replace(most=max(1, min(task.wanted.most, rank))), tol)
+    lanczos = Lanczos(backend, products.apply, *settings, is_spoilt=products.is_spoilt)
+    ritz = lanczos.solve(task.wanted._replace(at_most=max(1, min(task.wanted.at_most, rank))), tol)
     if isinstance(ritz, Failure):
         return ritz
     judged = products.judged(ritz.values)
     leftover = _leftover(products, ritz) if ritz.values.shape[0] < rank else (0.0, 0.0)
-    return of_iteration(be, ritz.values, ritz.vectors, leftover, residual=ritz.residual, **judged)
+    return of_iteration(
+        backend, ritz.values, ritz.vectors, leftover, residual=ritz.residual, **judged
+    )
 
 
 def _leftover(products: Products, ritz: Ritz) -> tuple[float, float]:
     """Return the sums of the other eigenvalues and of their squares."""
-    centred, be, others = products.centred, products.centred.be, ritz.others
-    total = 1 - be.total(be.cast(ritz.values, be.wide))
+    centred, backend, others = products.centred, products.centred.backend, ritz.others
+    total = 1 - backend.total(backend.cast(ritz.values, backend.wide))
     if others is None or total < _WIDELY_SPREAD * float(ritz.values[-1]):
         return leftover_sums(centred, products.apply, *ritz.search, ritz.values.shape[0], 1.0)
     # The start block has sampled so many values well enough, which spares a pass.
-    shares = be.dots(others.starts, others.starts, -1) * others.values
-    return total, total * be.total(shares * others.values) / (be.total(shares) or 1.0)
+    shares = backend.dots(others.starts, others.starts, -1) * others.values
+    return total, total * backend.total(shares * others.values) / (backend.total(shares) or 1.0)
 
 
 def deflated_krylov(task: Task) -> Eigenpairs | Failure:
     """Resolve a steep spectrum: set the sure components aside, and solve again without them."""
-    centred, be, xp, start = task.centred, task.centred.be, task.centred.be.xp, task.start
+    centred, backend, xp, start = (
+        task.centred,
+        task.centred.backend,
+        task.centred.backend.xp,
+        task.start,
+    )
     assert start is not None
-    promise, eps, count = centred.source.promise, be.precision(be.wide).eps, start.values.shape[0]
-    values, axes = be.full((0,), 0.0, be.wide), be.full((0, centred.source.shape[1]), 0.0, be.wide)
+    promise, eps, count = (
+        centred.source.promise,
+        backend.precision(backend.wide).eps,
+        start.values.shape[0],
+    )
+    values, axes = (
+        backend.full((0,), 0.0, backend.wide),
+        backend.full((0, centred.source.shape[1]), 0.0, backend.wide),
+    )
 
     def deflated(rows: Array) -> Array:
         return without(centred.apply(without(rows, axes))[0], axes)
 
-    lanczos = Lanczos(be, deflated, task.operator, be.wide, task.options.seed, 4 * task.budget)
+    lanczos = Lanczos(
+        backend, deflated, task.operator, backend.wide, task.options.seed, 4 * task.budget
+    )
     while values.shape[0] < count:
         ritz = lanczos.solve(Wanted(count - values.shape[0]), tol=0.0)
         if isinstance(ritz, Failure):
@@ -56,15 +72,15 @@ def deflated_krylov(task: Task) -> Eigenpairs | Failure:
         error = eps * (64 * level + 4 * (level * largest) ** 0.5)
         sure = max(1, int(xp.count_nonzero(error <= promise.square_slack(ritz.values, largest))))
         values, lanczos = xp.concat([values, ritz.values[:sure]]), lanczos._replace(removed=largest)
-        axes = xp.concat([axes, orthonormal(be, ritz.vectors[:sure, :], axes)])
+        axes = xp.concat([axes, orthonormal(backend, ritz.vectors[:sure, :], axes)])
         del ritz  # It holds a whole basis.
     order = xp.argsort(-values)
     values, axes, leftover = xp.take(values, order), xp.take(axes, order, axis=0), (0.0, 0.0)
-    if count < be.total(centred.rank):
+    if count < backend.total(centred.rank):
         # What is left may be lost in the rounding of the total. Then it is measured by itself.
-        left, rest = 1 - be.total(values), lanczos.solve(Wanted(1), tol=1e-3)
+        left, rest = 1 - backend.total(values), lanczos.solve(Wanted(1), tol=1e-3)
         if isinstance(rest, Failure):
             return rest
         trace = left if left > 1e3 * eps else None
         leftover = leftover_sums(centred, deflated, *rest.search, 0, trace)
-    return of_iteration(be, values, axes, leftover, residual=start.residual)
+    return of_iteration(backend, values, axes, leftover, residual=start.residual)

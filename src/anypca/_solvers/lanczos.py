@@ -47,7 +47,7 @@ class _State(NamedTuple):
 class Lanczos(NamedTuple):
     """The leading eigenpairs of a positive semidefinite operator."""
 
-    be: Backend
+    backend: Backend
     apply: Callable[[Array], Array]
     operator: Operator
     dtype: DType
@@ -64,36 +64,38 @@ class Lanczos(NamedTuple):
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
         while True:
-            found = self._iterate(wanted, tol, block)
-            if not isinstance(found, int):
-                return found
-            block = min(size, 4 * block, max(found, block) + 4)
+            result = self._iterate(wanted, tol, block)
+            if not isinstance(result, int):
+                return result
+            block = min(size, 4 * block, max(result, block) + 4)
 
     def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz | Failure | int:
         """Return the eigenpairs or, if the block is too narrow for their ties, only their count."""
-        be, xp, size, dtype = self.be, self.be.xp, self.operator.size, self.dtype
+        backend, xp, size, dtype = self.backend, self.backend.xp, self.operator.size, self.dtype
         rng = np.random.default_rng(self.seed)
         count = first_count(wanted, size)
         schedule = Schedule(self.operator, block, self.budget, 0 if wanted.fraction else count)
-        basis, projected = be.full((0, size), 0.0, dtype), be.full((0, 0), 0.0, dtype)
-        rows, used, kept = orthonormal(be, be.random(rng, (block, size), dtype)), 0, 0
+        basis, projected = backend.full((0, size), 0.0, dtype), backend.full((0, 0), 0.0, dtype)
+        rows, used, kept = orthonormal(backend, backend.random(rng, (block, size), dtype)), 0, 0
         earlier: list[Cycle] = []
         for _ in range(MAX_STEPS):
             start, used, room = used, used + rows.shape[0], _room(count, block, size)
             if used > basis.shape[0]:
-                basis, projected = _grown(be, basis, projected, min(size, max(used, room + block)))
-            basis = be.written(basis, (slice(start, used), ...), rows)
+                basis, projected = _grown(
+                    backend, basis, projected, min(size, max(used, room + block))
+                )
+            basis = backend.written(basis, (slice(start, used), ...), rows)
             product, span = self.apply(rows), basis[:used, :]
             if self.is_spoilt():
                 return Failure("its products were too coarse", too_coarse=True)
-            along = be.product(product, span.T)
-            projected = be.written(projected, (slice(start, used), slice(0, used)), along)
-            projected = be.written(projected, (slice(0, used), slice(start, used)), along.T)
-            beyond = product - be.product(along, span)
+            along = backend.product(product, span.T)
+            projected = backend.written(projected, (slice(start, used), slice(0, used)), along)
+            projected = backend.written(projected, (slice(0, used), slice(start, used)), along.T)
+            beyond = product - backend.product(along, span)
 
             restart = room <= used < size - block
             if schedule.is_due(used, count) or restart or used == size:
-                values, mix = be.top_eigh(projected[:used, :used], used)
+                values, mix = backend.top_eigh(projected[:used, :used], used)
                 cycle = Cycle(values, mix[:, kept : min(kept + block, used)], mix[:, start:used])
                 state = self._state([*earlier, cycle], beyond)
                 count = self._count(state, wanted, used == size)
@@ -106,67 +108,69 @@ class Lanczos(NamedTuple):
                     wanted.refuse_past_limit(wanted.among(xp, values))
                     sizes = xp.abs(values[:count]) + 1e3 * state.rounding
                     relative = float(xp.max(state.residuals[:count] / sizes))
-                    vectors = be.product(mix[:count, :], span)
+                    vectors = backend.product(mix[:count, :], span)
                     search, others = (span, values, state.residuals), cycle.without_leading(count)
                     return Ritz(values[:count], vectors, relative, search, None if kept else others)
                 if not schedule.record(error, used, count):
                     return Failure("the spectrum is too flat for it to finish sooner")
                 restart = restart and _room(count, block, size) <= used
             if used + block > size:  # The last block is whatever is left of the space.
-                beyond = be.random(rng, (size - used, size), dtype)
-            rows = orthonormal(be, beyond, span)
+                beyond = backend.random(rng, (size - used, size), dtype)
+            rows = orthonormal(backend, beyond, span)
             if restart:
                 earlier.append(Cycle(values, cycle.starts * 1, cycle.residuals @ (beyond @ rows.T)))
                 used = kept = count + max(block, (used - count) // 4)
-                basis = _rotated(be, basis, mix[:kept, :])
-                diagonal = be.eye(kept, dtype) * values[:kept]
-                projected = be.written(projected, (slice(0, kept), slice(0, kept)), diagonal)
+                basis = _rotated(backend, basis, mix[:kept, :])
+                diagonal = backend.eye(kept, dtype) * values[:kept]
+                projected = backend.written(projected, (slice(0, kept), slice(0, kept)), diagonal)
                 del mix, cycle, state, diagonal  # Each is as large as the next decomposition.
         return Failure(f"it had not converged after {MAX_STEPS} steps")
 
     def _state(self, cycles: list[Cycle], beyond: Array) -> _State:
-        xp, (values, _, ends) = self.be.xp, cycles[-1]
+        xp, (values, _, ends) = self.backend.xp, cycles[-1]
         overlap = beyond @ beyond.T
         residuals = xp.sqrt(xp.abs(xp.sum((ends @ overlap) * ends, axis=1)))
-        eps, largest = self.be.precision(self.dtype).eps, abs(float(values[0]))
+        eps, largest = self.backend.precision(self.dtype).eps, abs(float(values[0]))
         level = max(largest, (largest * self.removed) ** 0.5, 16 * eps * self.removed)
         rounding = eps * level or 1e-30
         return _State(cycles, residuals, overlap, rounding)
 
     def _error(self, state: _State, count: int, tol: float) -> tuple[float, int]:
         """Return a number under 1 if the first pairs are done, and the start vectors to spare."""
-        be, xp, (*earlier, cycle) = self.be, self.be.xp, state.cycles
+        backend, xp, (*earlier, cycle) = self.backend, self.backend.xp, state.cycles
         values, residuals = cycle.values[:count], state.residuals[:count]
         error = float(xp.max(residuals / (tol * xp.abs(values) + state.rounding)))
         spare = cycle.starts.shape[1]
         if error > 1:
             return error, spare
-        precision = be.precision(self.dtype)
+        precision = backend.precision(self.dtype)
         margin, noise = max(tol, precision.relative), precision.absolute / precision.eps
         level = abs(float(values[-1])) * (1 + margin) + 2 * state.rounding
-        spare -= largest_tie(be, values, residuals, level, state.rounding)
+        spare -= largest_tie(backend, values, residuals, level, state.rounding)
         if spare < _LEAST_SPARE:
             return math.inf, spare
         cycles, size = [*earlier, cycle.without_leading(count)], self.operator.size
-        return doubt(be, cycles, state.overlap, level, noise * state.rounding, size, spare), spare
+        return doubt(
+            backend, cycles, state.overlap, level, noise * state.rounding, size, spare
+        ), spare
 
     def _count(self, state: _State, wanted: Wanted, complete: bool) -> int:
         """Return the count wanted or, for a fraction not yet reached, an estimate of it."""
-        be, xp, values = self.be, self.be.xp, state.cycles[-1].values
-        count, found = wanted.among(xp, values), values.shape[0]
+        backend, xp, values = self.backend, self.backend.xp, state.cycles[-1].values
+        count, known = wanted.among(xp, values), values.shape[0]
         if wanted.fraction is None or complete:
-            return min(count, found) if complete else count
-        if count > found:
-            estimate = wanted.fewest_after(be, values[: max(1, found // 3)])
-            count = max(count, min(estimate, 4 * found, wanted.most))
-            if wanted.most > wanted.limit:
+            return min(count, known) if complete else count
+        if count > known:
+            estimate = wanted.fewest_after(backend, values[: max(1, known // 3)])
+            count = max(count, min(estimate, 4 * known, wanted.at_most))
+            if wanted.at_most > wanted.limit:
                 self._refuse_if_proved(state, wanted)
         return min(count, wanted.limit)
 
     def _refuse_if_proved(self, state: _State, wanted: Wanted) -> None:
         """Refuse a fraction once the values known to be the leading ones put it past the limit."""
-        be, xp, values = self.be, self.be.xp, state.cycles[-1].values
-        rough = be.cast(state.residuals > _ROUGH * values, self.dtype)
+        backend, xp, values = self.backend, self.backend.xp, state.cycles[-1].values
+        rough = backend.cast(state.residuals > _ROUGH * values, self.dtype)
         settled = int(xp.count_nonzero(xp.cumulative_sum(rough)[:-1] == 0))
         for count in {settled, settled // 2, settled // 8, min(settled, 1)} - {0}:
             error, spare = self._error(state, count, _ROUGH)
@@ -175,13 +179,15 @@ class Lanczos(NamedTuple):
             leading, rest = values[:count] * (1 + _ROUGH), math.inf
             if len(state.cycles) == 1:
                 others = state.cycles[0].without_leading(count)
-                rest = most_squares(be, others, float(leading[-1]), self.operator.size)
-            wanted.refuse_past_limit(wanted.fewest_after(be, leading, rest))
+                rest = most_squares(backend, others, float(leading[-1]), self.operator.size)
+            wanted.refuse_past_limit(wanted.fewest_after(backend, leading, rest))
 
 
 def first_count(wanted: Wanted, size: int) -> int:
     """Return the count to set out for. No more memory than this is staked on a guess."""
-    return wanted.most if wanted.fraction is None else min(likely_count(wanted, size), _FIRST_COUNT)
+    return (
+        wanted.at_most if wanted.fraction is None else min(likely_count(wanted, size), _FIRST_COUNT)
+    )
 
 
 def _room(count: int, block: int, size: int) -> int:
@@ -190,18 +196,22 @@ def _room(count: int, block: int, size: int) -> int:
     return min(size, max(2 * count + 6 * block, roomy))
 
 
-def _grown(be: Backend, basis: Array, projected: Array, capacity: int) -> tuple[Array, Array]:
+def _grown(backend: Backend, basis: Array, projected: Array, capacity: int) -> tuple[Array, Array]:
     old = slice(0, basis.shape[0])
-    larger = be.xp.empty((capacity, basis.shape[1]), dtype=basis.dtype, device=be.device)
-    square = be.full((capacity, capacity), 0.0, basis.dtype)
-    return be.written(larger, (old, ...), basis), be.written(square, (old, old), projected)
+    larger = backend.xp.empty((capacity, basis.shape[1]), dtype=basis.dtype, device=backend.device)
+    square = backend.full((capacity, capacity), 0.0, basis.dtype)
+    return backend.written(larger, (old, ...), basis), backend.written(
+        square, (old, old), projected
+    )
 
 
-def _rotated(be: Backend, basis: Array, mix: Array) -> Array:
+def _rotated(backend: Backend, basis: Array, mix: Array) -> Array:
     """Replace the first rows by ``mix @ rows``, in panels so that no second basis is held."""
     (kept, used), size = mix.shape, basis.shape[1]
-    step = max(1, be.block_budget // (8 * kept))
+    step = max(1, backend.block_budget // (8 * kept))
     for first in range(0, size, step):
         panel = slice(first, min(first + step, size))
-        basis = be.written(basis, (slice(0, kept), panel), be.product(mix, basis[:used, panel]))
+        basis = backend.written(
+            basis, (slice(0, kept), panel), backend.product(mix, basis[:used, panel])
+        )
     return basis

@@ -15,76 +15,82 @@ def without(rows: Array, basis: Array) -> Array:
     return rows - (rows @ basis.T) @ basis
 
 
-def _overlap(be: Backend, rows: Array) -> Array:
+def _overlap(backend: Backend, rows: Array) -> Array:
     """Return ``rows @ rows.T``. Axes can have long runs of equal entries, whose errors add up."""
     if rows.shape[1] <= _PANEL:
         return rows @ rows.T
-    total = be.cross_sum()
+    total = backend.cross_sum()
     for start in range(0, rows.shape[1], _PANEL):
         total.add(rows[:, start : min(start + _PANEL, rows.shape[1])].T)
-    return be.cast(total.total(), rows.dtype)
+    return backend.cast(total.total(), rows.dtype)
 
 
-def orthonormal(be: Backend, rows: Array, against: Array | None = None) -> Array:
+def orthonormal(backend: Backend, rows: Array, against: Array | None = None) -> Array:
     """Orthonormalise rows in order, and against a basis. Dependent ones get new directions.
 
     Cholesky QR is all large products. It loses digits with the condition number, so it is
     repeated until a round has had little to do.
     """
-    xp, eps = be.xp, be.precision(rows.dtype).eps
+    xp, eps = backend.xp, backend.precision(rows.dtype).eps
     count = rows.shape[0]
     if not count:
         return rows
     for attempt in range(8):
         lost = 0.0
         if against is not None:
-            along = be.product(rows, against.T)
-            rows, lost = rows - be.product(along, against), xp.sum(along * along, axis=1)
-        overlap = _overlap(be, rows)
-        lengths = xp.sqrt(be.diagonal(overlap) + lost)
-        inverse = be.inverse_cholesky(overlap)
+            along = backend.product(rows, against.T)
+            rows, lost = rows - backend.product(along, against), xp.sum(along * along, axis=1)
+        overlap = _overlap(backend, rows)
+        lengths = xp.sqrt(backend.diagonal(overlap) + lost)
+        inverse = backend.inverse_cholesky(overlap)
         growth = (
             math.inf if inverse is None else float(xp.max(xp.sum((inverse * lengths) ** 2, axis=1)))
         )
         if growth * count * eps < 0.1:
-            rows = be.product(inverse, rows)
+            rows = backend.product(inverse, rows)
             if growth < 2:
                 return rows
         else:
             # Noise at rounding level keeps the span, and gives a dependent row somewhere to go.
-            noise = be.random(np.random.default_rng(attempt), rows.shape, rows.dtype)
+            noise = backend.random(np.random.default_rng(attempt), rows.shape, rows.dtype)
             sizes = xp.where(lengths > 0, eps * lengths, 1.0) / math.sqrt(rows.shape[1])
-            rows = be.qr((rows + noise * sizes[:, None]).T).T
+            rows = backend.qr((rows + noise * sizes[:, None]).T).T
             if against is None:
                 return rows
     raise np.linalg.LinAlgError("The axes could not be made orthonormal; try solver='svd'.")
 
 
-def shortened(be: Backend, rows: Array) -> Array:
+def shortened(backend: Backend, rows: Array) -> Array:
     """Return few rows with the same singular values and axes, by QR of one run of them at a time.
 
     One factorisation of very many equal rows would add up their rounding errors.
     """
-    xp, (*leading, length, width) = be.xp, rows.shape
+    xp, (*leading, length, width) = backend.xp, rows.shape
     run = max(_QR_ROWS, 8 * width)
     if length <= 8 * run:
         return rows
     runs = xp.reshape(rows[..., : length - length % run, :], (*leading, length // run, run, width))
-    parts = [xp.reshape(be.qr(runs, triangle=True), (*leading, length // run * width, width))]
+    parts = [xp.reshape(backend.qr(runs, triangle=True), (*leading, length // run * width, width))]
     if length % run:
         parts.append(rows[..., length - length % run :, :])
-    return shortened(be, xp.concat(parts, axis=-2))
+    return shortened(backend, xp.concat(parts, axis=-2))
 
 
-def completed(be: Backend, axes: Array, live: Array | None) -> Array:
+def completed(backend: Backend, axes: Array, live: Array | None) -> Array:
     """Orthonormalise axes in order, with fixed, unstructured rows for those that are not `live`.
 
     So every solver makes the same null axes.
     """
-    xp = be.xp
+    xp = backend.xp
     if live is not None:
-        rows, columns = (be.cast(be.arange(size) + 1, be.wide) for size in axes.shape[-2:])
+        rows, columns = (
+            backend.cast(backend.arange(size) + 1, backend.wide) for size in axes.shape[-2:]
+        )
         phases = (rows[:, None] + 7) ** 2 * xp.sin(columns * columns)
-        axes = xp.where(live[..., None], axes, be.cast(phases - xp.round(phases), axes.dtype))
+        axes = xp.where(live[..., None], axes, backend.cast(phases - xp.round(phases), axes.dtype))
     # Cholesky QR reads a value, which is free in host memory but makes a device wait.
-    return orthonormal(be, axes) if be.is_plain and axes.ndim == 2 else be.qr(axes.mT).mT
+    return (
+        orthonormal(backend, axes)
+        if backend.is_plain and axes.ndim == 2
+        else backend.qr(axes.mT).mT
+    )

@@ -87,12 +87,12 @@ class Problem(NamedTuple):
 
 def plan_for(source: Source, options: Options, derivatives: Backend | None) -> Plan:
     """Refuse what cannot be done, and plan the rest."""
-    be, (rows, width), traced = source.be, source.shape, source.traced
+    backend, (rows, width), traced = source.backend, source.shape, source.traced
     refuse_too_few(source.count)
     _refuse_options(source, options, derivatives is not None)
-    most = options.count(source.count.n_samples, width)
+    at_most = options.count(source.count.n_samples, width)
     if not isinstance(options.n_components, int):
-        most = min(most, max(source.count.rows, _MAX_PADDED))
+        at_most = min(at_most, max(source.count.rows, _MAX_PADDED))
     cells = rows * width if source.nonzeros is None else source.nonzeros
     # Batches cannot be read by columns, so their rows being few is no help.
     limit = most_components(rows if source.has_columns else width, width, cells)
@@ -101,27 +101,27 @@ def plan_for(source: Source, options: Options, derivatives: Backend | None) -> P
         rows,
         width,
         math.prod(source.stack),
-        Wanted(max(1, min(most, rows)), source.promise.beyond(options.fraction), limit),
-        most if options.fraction is None else None,
+        Wanted(max(1, min(at_most, rows)), source.promise.beyond(options.fraction), limit),
+        at_most if options.fraction is None else None,
         source.nonzeros,
-        source.dtype != be.xp.float32,
-        source.dtype != be.wide,
-        start_wide or is_extreme(source.count) or not be.float32_is_exact,
+        source.dtype != backend.xp.float32,
+        source.dtype != backend.wide,
+        start_wide or is_extreme(source.count) or not backend.float32_is_exact,
         source.has_rows,
         source.has_columns,
         traced,
         derivatives is not None,
         not traced and (derivatives is None or derivatives.calls_back),
         source.fetch_cost,
-        be.costs,
+        backend.costs,
     )
     return (_plan if traced else _cached_plan)(problem, options.solver)
 
 
 def most_components(rows: int, width: int, cells: int) -> int:
     """Return the limit on the count, for data with so many stored `cells`."""
-    most = max(MAX_RESULT, cells) // width
-    return most if min(rows, width) <= MAX_SQUARE else min(most, MAX_SQUARE // 4)
+    at_most = max(MAX_RESULT, cells) // width
+    return at_most if min(rows, width) <= MAX_SQUARE else min(at_most, MAX_SQUARE // 4)
 
 
 def _plan(problem: Problem, asked: str) -> Plan:
@@ -176,14 +176,14 @@ def _attempts(problem: Problem, solver: str) -> list[Attempt]:
     n, d, wanted = problem.rows, problem.width, problem.wanted
     direct, counted = solver in ("covariance", "gram"), wanted.fraction is None
     narrow = problem.can_widen and not problem.start_wide and solver != "svd"
-    narrow = narrow and not (counted and wanted.most > _NEARLY_ALL * max(n, d))
+    narrow = narrow and not (counted and wanted.at_most > _NEARLY_ALL * max(n, d))
     if direct:
         size, arithmetic = n if solver == "gram" else d, problem.matrices * n * d * min(n, d)
         worth_it = arithmetic >= _TRIVIAL_CALLS * problem.costs.call and problem.nonzeros is None
         narrow = narrow and worth_it
         # Wide products of most components were chosen because the last ones may be small.
         narrow_solver = problem.can_widen and size > _SMALL_MATRIX
-        narrow_solver = narrow_solver and (narrow or not counted or 2 * wanted.most < size)
+        narrow_solver = narrow_solver and (narrow or not counted or 2 * wanted.at_most < size)
         attempts = [Attempt(solver, not narrow, False)] * narrow_solver
         attempts += [Attempt(solver, False)] * narrow
     else:
@@ -200,15 +200,15 @@ def _refuse_options(source: Source, options: Options, differentiated: bool) -> N
             "n_components='threshold' works on wide data."
         )
     if options.missing == "em":
-        most = min(source.count.rows - 1, width)
+        at_most = min(source.count.rows - 1, width)
         if differentiated or source.stack or source.traced:
             raise ValueError(
                 "missing='em' works on one matrix, without gradients or tracing. Detach the input, "
                 "fit a stack one matrix at a time, or use missing='mean'."
             )
-        if not (isinstance(wanted, int) and 0 < wanted < most):
+        if not (isinstance(wanted, int) and 0 < wanted < at_most):
             raise ValueError(
-                f"missing='em' needs n_components as a count from 1 to {most - 1}, so that some "
+                f"missing='em' needs n_components as a count from 1 to {at_most - 1}, so that some "
                 f"variance is left for the noise; got {wanted!r}. Or use missing='mean'."
             )
         if not options.center:
@@ -236,8 +236,8 @@ def _refuse_impossible(problem: Problem, asked: str, direct: list[str]) -> None:
             f"solver={asked!r} on {n} x {d} data needs a matrix above the limit of "
             f"{MAX_SQUARE} x {MAX_SQUARE} numbers. Use solver='auto' with a count of components."
         )
-    if wanted.fraction is None and wanted.most > wanted.limit:
+    if wanted.fraction is None and wanted.at_most > wanted.limit:
         raise ValueError(
-            f"{wanted.most} components of {n} x {d} data are above the limit "
+            f"{wanted.at_most} components of {n} x {d} data are above the limit "
             f"({wanted.limit} for this shape). Ask for fewer."
         )

@@ -28,31 +28,34 @@ class Products:
         self.errors: list[Array] = []
 
     def apply(self, rows: Array) -> Array:
-        be, (product, quotients) = self.centred.be, self.centred.apply(rows)
+        backend, (product, quotients) = self.centred.backend, self.centred.apply(rows)
         if quotients is not None:
             self.quotients.append(quotients)
             self.errors.append(
-                be.dots(be.cast(product, be.wide), be.cast(rows, be.wide), -1) - quotients
+                backend.dots(
+                    backend.cast(product, backend.wide), backend.cast(rows, backend.wide), -1
+                )
+                - quotients
             )
         return product
 
     def is_spoilt(self) -> bool:
         """Tell whether the last product erred enough to spoil even the first component."""
-        be, promise = self.centred.be, self.centred.source.promise
-        if not self.errors or self.centred.dtype == be.wide:
+        backend, promise = self.centred.backend, self.centred.source.promise
+        if not self.errors or self.centred.dtype == backend.wide:
             return False
-        self.largest = max(self.largest, be.total(self.quotients[-1]))
+        self.largest = max(self.largest, backend.total(self.quotients[-1]))
         slack = promise.square_slack(self.largest, self.largest)
-        return bool(_SAFETY * be.total(abs(self.errors[-1])) > slack)
+        return bool(_SAFETY * backend.total(abs(self.errors[-1])) > slack)
 
     def judged(self, values: Array) -> dict[str, Any]:
         """Return the errors of these leading values, as `Eigenpairs` holds them."""
-        be, xp, slack = (
-            self.centred.be,
-            self.centred.be.xp,
+        backend, xp, slack = (
+            self.centred.backend,
+            self.centred.backend.xp,
             self.centred.source.promise.square_slack,
         )
-        values, eps = be.cast(values, be.wide), be.precision(self.centred.dtype).eps
+        values, eps = backend.cast(values, backend.wide), backend.precision(self.centred.dtype).eps
         error, drift = _SAFETY * eps * xp.abs(values[:1]), 0.0
         if self.errors:
             quotients, errors = xp.concat(self.quotients), xp.concat(self.errors)
@@ -60,7 +63,7 @@ class Products:
             own = errors / (slack(xp.maximum(quotients, values[-1]), values[0]) + eps * eps)
             own = xp.linalg.vector_norm(own) * slack(values, values[0])
             error = xp.maximum(error, _SAFETY * xp.maximum(own, xp.mean(errors * errors) ** 0.5))
-            drift = abs(be.total(errors))
+            drift = abs(backend.total(errors))
         return {"error": error, "leftover_error": max(eps, drift)}
 
 
@@ -78,18 +81,20 @@ def leftover_sums(
     `span` has been searched, and has these Ritz values and residual norms. Its share is exact. One
     more product samples the rest, which is flat enough for few vectors once the top is out of it.
     """
-    be, xp, (searched, size) = centred.be, centred.be.xp, span.shape
-    values, residuals = be.cast(values, be.wide), be.cast(residuals, be.wide)
-    total = be.total(values[count:])
-    squares = be.total(values[count:] ** 2 + 2 * residuals[count:] ** 2)
+    backend, xp, (searched, size) = centred.backend, centred.backend.xp, span.shape
+    values, residuals = backend.cast(values, backend.wide), backend.cast(residuals, backend.wide)
+    total = backend.total(values[count:])
+    squares = backend.total(values[count:] ** 2 + 2 * residuals[count:] ** 2)
     probes = min(size - searched, _PROBES if trace else _TRACE_PROBES)
     if not probes:
         return total, squares
     rows = orthonormal(
-        be, be.random(np.random.default_rng(searched), (probes, size), centred.dtype), span
+        backend,
+        backend.random(np.random.default_rng(searched), (probes, size), centred.dtype),
+        span,
     )
-    product = be.cast(without(apply(rows), span), be.wide)
-    sampled = abs(be.total(product * rows))
-    rest = trace - be.total(values) if trace else sampled * (size - searched) / probes
+    product = backend.cast(without(apply(rows), span), backend.wide)
+    sampled = abs(backend.total(product * rows))
+    rest = trace - backend.total(values) if trace else sampled * (size - searched) / probes
     typical = float(xp.sum(product * product)) / sampled if sampled else 0.0
     return total + rest, squares + abs(rest) * min(typical, abs(rest))

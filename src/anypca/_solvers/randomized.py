@@ -9,37 +9,39 @@ from anypca._solvers.products import Products, leftover_sums
 
 def solve(task: Task) -> Eigenpairs:
     centred, options, products = task.centred, task.options, Products(task.centred)
-    be, xp, sketch, (n, d), count = (
-        centred.be,
-        centred.be.xp,
+    backend, xp, sketch, (n, d), count = (
+        centred.backend,
+        centred.backend.xp,
         options.sketch,
         centred.source.shape,
-        task.wanted.most,
+        task.wanted.at_most,
     )
     iterations = sketch.iterations
     if iterations is None:
         iterations = 7 if count < 0.1 * min(n, d) else 4
     shape = (min(count + sketch.oversamples, d), d)
-    product = be.random(np.random.default_rng(options.seed), shape, centred.dtype)
+    product = backend.random(np.random.default_rng(options.seed), shape, centred.dtype)
     for _ in range(iterations + 1):
         if sketch.orthogonalise:
-            rows = orthonormal(be, product)
+            rows = orthonormal(backend, product)
         else:
             rows = product / xp.linalg.vector_norm(product, axis=1, keepdims=True)
         product = products.apply(rows)
     # Solving within the span makes each value the variance of its scores, and these uncorrelated.
-    span = orthonormal(be, product)
+    span = orthonormal(backend, product)
     product = products.apply(span)
-    values, mix = be.top_eigh(be.cast(product, be.wide) @ be.cast(span, be.wide).T, shape[0])
+    values, mix = backend.top_eigh(
+        backend.cast(product, backend.wide) @ backend.cast(span, backend.wide).T, shape[0]
+    )
     judged = products.judged(values[:count])
-    mix = be.cast(mix, centred.dtype)
+    mix = backend.cast(mix, centred.dtype)
     axes = mix @ span
     residuals = xp.linalg.vector_norm(
-        mix @ product - be.cast(values, centred.dtype)[:, None] * axes, axis=1
+        mix @ product - backend.cast(values, centred.dtype)[:, None] * axes, axis=1
     )
     # Values this small are the rounding of the products, not variance.
-    values = xp.where(values > 16 * be.precision(centred.dtype).eps * values[0], values, 0.0)
+    values = xp.where(values > 16 * backend.precision(centred.dtype).eps * values[0], values, 0.0)
     leftover = (0.0, 0.0)
-    if count < be.total(centred.rank):
+    if count < backend.total(centred.rank):
         leftover = leftover_sums(centred, products.apply, span, values, residuals, count, trace=1.0)
-    return of_iteration(be, values[:count], axes[:count, :], leftover, **judged)
+    return of_iteration(backend, values[:count], axes[:count, :], leftover, **judged)

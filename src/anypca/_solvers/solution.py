@@ -59,15 +59,15 @@ def in_data_units(
     centred: Centred, pairs: Eigenpairs, plan: Plan, mean: Array, report: Report, full_rank: bool
 ) -> Solution:
     """Set null components to 0, give them axes, and undo the normalisation."""
-    be, xp, source, rank = centred.be, centred.be.xp, centred.source, centred.rank
+    backend, xp, source, rank = centred.backend, centred.backend.xp, centred.source, centred.rank
     values, axes, leftover, squares = pairs[:4]
     count, largest = plan.n_components, values[..., :1]
     if count is None:
-        count = min(values.shape[-1], max(1, int(be.total(rank))))
+        count = min(values.shape[-1], max(1, int(backend.total(rank))))
     if not count:  # One component was found all the same, to know the spread of the rest.
         leftover, squares = xp.where(rank > 1, leftover, 0.0) + largest, squares + largest**2
     full_rank = full_rank and count <= values.shape[-1]
-    values, axes = _sized(be, values, count, -1), _sized(be, axes, count, -2)
+    values, axes = _sized(backend, values, count, -1), _sized(backend, axes, count, -2)
     others = rank - count
     real = (leftover > source.promise.floor**2 * others * largest) & (others > 0)
     live = None if full_rank else is_live(centred, values)
@@ -75,12 +75,12 @@ def in_data_units(
         values = xp.where(live, values, 0.0)
         real = real & xp.all(live, axis=-1, keepdims=True)
     if live is not None or not pairs.is_orthonormal:
-        axes = completed(be, axes, live)
+        axes = completed(backend, axes, live)
     leftover = xp.where(real, leftover, 0.0)
     spread = xp.minimum(leftover * leftover / squares, others)
     arrays = {
         # The NaN of a bad cell, which traced code cannot refuse, comes back in through `gain`.
-        "components": axes + be.cast(0 * centred.gain, axes.dtype)[..., None]
+        "components": axes + backend.cast(0 * centred.gain, axes.dtype)[..., None]
         if source.traced
         else axes,
         "deviations": xp.sqrt(values) * centred.gain,
@@ -92,14 +92,14 @@ def in_data_units(
     rest: Any = None
     if pairs.others is not None:
         size = min(source.shape) - min(count or 1, *source.shape)
-        rest_values = xp.sqrt(xp.abs(_sized(be, pairs.others[0], size, -1))) * centred.gain
-        rest = (rest_values, _sized(be, pairs.others[1], size, -2))
+        rest_values = xp.sqrt(xp.abs(_sized(backend, pairs.others[0], size, -1))) * centred.gain
+        rest = (rest_values, _sized(backend, pairs.others[1], size, -2))
     elif plan.differentiated:
         rest = [Complement(centred, values, xp.where(values[:, None] > 0, axes, 0.0))]
     return Solution(arrays, report, full_rank, rest)
 
 
-def _sized(be: Backend, x: Array, size: int, axis: int) -> Array:
+def _sized(backend: Backend, x: Array, size: int, axis: int) -> Array:
     """Cut an axis to this size, or pad it with zeros: there may be more components than rows."""
     if x.shape[axis] == size:
         return x
@@ -107,12 +107,12 @@ def _sized(be: Backend, x: Array, size: int, axis: int) -> Array:
         return x[..., :size] if axis == -1 else x[..., :size, :]
     shape = list(x.shape)
     shape[axis] = size - shape[axis]
-    return be.xp.concat([x, be.full(tuple(shape), 0.0, x.dtype)], axis=axis)
+    return backend.xp.concat([x, backend.full(tuple(shape), 0.0, x.dtype)], axis=axis)
 
 
-def joined(be: Backend, parts: Sequence[Solution], stack: tuple[int, ...]) -> Solution:
+def joined(backend: Backend, parts: Sequence[Solution], stack: tuple[int, ...]) -> Solution:
     """Return the solution of a stack from those of its pieces, each a matrix or several."""
-    xp, first = be.xp, parts[0]
+    xp, first = backend.xp, parts[0]
 
     def stacked(arrays: list[Array]) -> Array:
         pairs = zip(arrays, parts, strict=True)
@@ -136,5 +136,5 @@ def joined(be: Backend, parts: Sequence[Solution], stack: tuple[int, ...]) -> So
         replace(hardest.report, residual=max(residuals, default=None)),
         all(part.full_rank for part in parts),
         others,
-        be.wide if any(part.dtype == be.wide for part in parts) else first.dtype,
+        backend.wide if any(part.dtype == backend.wide for part in parts) else first.dtype,
     )

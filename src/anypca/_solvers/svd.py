@@ -13,25 +13,27 @@ from anypca._solvers.orthogonal import shortened
 class _Stacked:
     """Rows with the same singular values and axes as all the rows they stand for."""
 
-    be: Backend
+    backend: Backend
     parts: list[Array]
 
     def __add__(self, other: "_Stacked") -> "_Stacked":
         parts = self.parts + other.parts
         if len(parts) > 1 and sum(part.shape[-2] for part in parts) > 2 * parts[0].shape[-1]:
-            parts = [self.be.qr(self.be.xp.concat(parts, axis=-2), triangle=True)]
-        return _Stacked(self.be, parts)
+            parts = [self.backend.qr(self.backend.xp.concat(parts, axis=-2), triangle=True)]
+        return _Stacked(self.backend, parts)
 
 
 def solve(task: Task) -> Eigenpairs:
-    centred, be, explicit = task.centred, task.centred.be, task.centred.blocks().explicit
+    centred, backend, explicit = task.centred, task.centred.backend, task.centred.blocks().explicit
 
     def visit(blocks: Iterable[Block]) -> _Stacked:
-        stacked = _Stacked(be, [])
+        stacked = _Stacked(backend, [])
         for block in blocks:
-            stacked = stacked + _Stacked(be, [shortened(be, centred.finite(explicit(block)))])
+            stacked = stacked + _Stacked(
+                backend, [shortened(backend, centred.finite(explicit(block)))]
+            )
         return stacked
 
     walk = Walk(centred.dtype, centred.source.shape[1] ** 2, dense=True)
-    values, axes = be.svd(be.xp.concat(centred.source.fold(visit, walk).parts, axis=-2))
+    values, axes = backend.svd(backend.xp.concat(centred.source.fold(visit, walk).parts, axis=-2))
     return from_all(task, values * values, axes)

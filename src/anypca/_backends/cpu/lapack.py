@@ -6,7 +6,7 @@ Unlike NumPy's `eigh`, this stays in float32 and transforms only the wanted vect
 import numpy as np
 from scipy.linalg.lapack import dstevd, dsyevd, get_lapack_funcs
 
-from anypca._backends.place import Array
+from anypca._backends.types import Array
 
 #: Columns that LAPACK's blocked routines get workspace for.
 _BLOCK = 32

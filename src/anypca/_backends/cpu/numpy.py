@@ -16,8 +16,9 @@ from anypca._backends.cpu.lean import LEAN_NUMPY
 from anypca._backends.cpu.subspace import leading_of_stack
 from anypca._backends.cpu.threads import CORES
 from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
-from anypca._backends.place import Array, DType, as_row
+from anypca._backends.place import as_row
 from anypca._backends.sparse import SparseFormat
+from anypca._backends.types import Array, DType
 
 #: Below this, BLAS wakes no threads, so the thread limit need not be taken.
 _THREADED_CELLS = 2**10

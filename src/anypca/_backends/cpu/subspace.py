@@ -7,7 +7,7 @@ the whole stack at once (Zhou, Saad, Tiago and Chelikowsky, 2006), with LAPACK f
 import numpy as np
 
 from anypca._accuracy import Precision
-from anypca._backends.place import Array
+from anypca._backends.types import Array
 
 _MAX_ROUNDS = 5
 _MAX_DEGREE = 16

@@ -6,7 +6,7 @@ On some processors OpenBLAS skips that for small products, so a stack of those i
 
 import numpy as np
 
-from anypca._backends.place import Array
+from anypca._backends.types import Array
 
 #: The OpenBLAS kernels that skip packing, and the multiplications up to which they do.
 UNPACKED_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
