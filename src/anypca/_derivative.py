@@ -11,7 +11,8 @@ from collections.abc import Collection
 from typing import Any
 
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, Backend, DType, as_row
+from anypca._backends import Array, Backend, DType, Native, as_row
+from anypca._backends.types import Namespace
 from anypca._centring.blocks import MILD_OFFSET
 from anypca._data.base import Source
 from anypca._data.live import Live
@@ -141,7 +142,7 @@ class _Point:
         steps = self.without_nulls(residuals * at_zero + along @ other_axes)
         return steps - (steps @ axes.mT) @ axes
 
-    def _by_iteration(self, residuals: Array) -> Array:
+    def _by_iteration(self, residuals: Array) -> Native:
         complements: Any = self.solution.others
         backend, rows = self.solved_on, self.solved_on.adopt(residuals, self.backend)
         rows = backend.xp.reshape(rows, (len(complements), *rows.shape[-2:]))
@@ -170,6 +171,7 @@ class _LiveData:
         plain = weights is None and options.missing == "raise" and not options.scale
         left_in = plain and only_products and point.has_mild_mean()
         cells = backend.cast(x, dtype) if left_in else backend.cast(x, dtype) - as_row(point.mean)
+        self.correction: Array | float
         self.shares, self.correction = backend.full((1, rows), 1 / rows, dtype), rows / (rows - 1)
         if weights is not None:
             weights = backend.cast(weights, backend.wide)
@@ -186,7 +188,8 @@ class _LiveData:
             cells = xp.where(seen, cells, self._offset)
         if options.scale:  # What a constant column holds beside its mean is rounding.
             cells = cells - backend.detach(cells) * as_row(backend.cast(~varies, dtype))
-        self.cells, self._variance = cells, None
+        self.cells = cells
+        self._variance: Array | None = None
         self.factor = 1 / point.unit
         if options.scale:
             self.factor = self.factor / self.spread / self.relative_std()
@@ -277,7 +280,7 @@ def _of_eigenpairs(
     return zeros
 
 
-def _of_root(xp: Any, size: Array, change: Array) -> Array:
+def _of_root(xp: Namespace, size: Array, change: Array) -> Array:
     """Return how `size` moves with this change of its square; not at all if it is 0."""
     per_size = safe_inverse(xp, size)
     return size * (xp.sqrt(1 + change * per_size * per_size) - 1)

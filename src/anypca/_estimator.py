@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
 
-from anypca._backends import Array, backend_of
+from anypca._backends import backend_of
 from anypca._centring.moments import Moments, moments_of
 from anypca._data.inputs import (
     is_plain_matrix,
@@ -317,7 +317,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             refuse_non_matrix(X.shape)
         return X
 
-    def transform(self, X: Any) -> Array:
+    def transform(self, X: Any) -> Any:
         """Project rows on the components."""
         try:
             return self.model_.transform(self._checked(X))
@@ -327,7 +327,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             )
             raise Misplaced(f"{where}; the model is in model_. {error}") from None
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit the model and project the same rows. NaN or inf under weight 0 gives NaN scores."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
@@ -340,11 +340,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             invariant=self.whiten == "zca",
         )[0]
 
-    def inverse_transform(self, X: Any) -> Array:
+    def inverse_transform(self, X: Any) -> Any:
         """Rebuild rows from their scores."""
         return self.model_.inverse_transform(positional(X))
 
-    def score_samples(self, X: Any) -> Array:
+    def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA."""
         return self.model_.score_samples(self._checked(X))
 
@@ -357,11 +357,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 scores.shape[0]
             )
 
-    def get_covariance(self) -> Array:
+    def get_covariance(self) -> Any:
         """Return the model's covariance matrix."""
         return self.model_.covariance()
 
-    def get_precision(self) -> Array:
+    def get_precision(self) -> Any:
         """Return the inverse of the model's covariance matrix."""
         return self.model_.precision()
 

@@ -1,6 +1,6 @@
 """Opens the pickles of release 0.1, which name private paths and hold private objects.
 
-These paths must stay importable too: `_backends.backend_of`, `_estimator.PCA`, `_estimator._Fitted`,
+These must stay importable too: `_backends.backend_of`, `_estimator.PCA`, `_estimator._Fitted`,
 `_model.assemble`, `_options.Options`, `_options.Sketch` and `_solvers.solution.Report`.
 """
 

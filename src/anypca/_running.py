@@ -6,7 +6,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anypca._backends import Array, backend_of
+from anypca._backends import Native, backend_of
 from anypca._centring.moments import Moments, moments_of
 from anypca._centring.statistics import Statistics
 from anypca._data.faults import BadCell
@@ -16,18 +16,18 @@ from anypca._model import PCAModel
 from anypca._options import Options
 
 
-def from_parts(count: Count, origin: Array, offset: Array, scatter: Array) -> Statistics:
+def from_parts(count: Count, origin: Native, offset: Native, scatter: Native) -> Statistics:
     origin, offset, scatter = (_viewed(x) for x in (origin, offset, scatter))
     return Statistics(count, origin, offset, backend_of(scatter).diagonal(scatter), scatter)
 
 
-def _viewed(x: Array) -> Array:
+def _viewed(x: Native) -> Native:
     """Return the array as the backend that is fastest on its memory sees it."""
     view = backend_of(x).host_view(x)
     return x if view is None else view
 
 
-def of_batch(rows: Array) -> Statistics | None:
+def of_batch(rows: Native) -> Statistics | None:
     """Return the statistics of some rows, or None if there are none or any is not finite."""
     try:
         statistics = moments_of(rows, None, "raise", patient=False)._statistics()
@@ -51,7 +51,7 @@ def of_model(model: PCAModel) -> Statistics:
     return from_parts(Count(n, float(n)), mean * 1, mean * 0, scatter)
 
 
-def of_ranks(heads: Sequence[tuple[int, Array, Array]], scatter: Array) -> Statistics | None:
+def of_ranks(heads: Sequence[tuple[int, Native, Native]], scatter: Native) -> Statistics | None:
     """Merge batches, given each one's rows, origin and offset, and the sum of their scatters."""
     scatter = _viewed(scatter)
     zeros = scatter * 0
@@ -81,7 +81,7 @@ def _weighing(statistics: Statistics, weight: float) -> Statistics:
 
 
 def refreshed(
-    statistics: Statistics, options: Options, previous: Array | None, is_float32: bool
+    statistics: Statistics, options: Options, previous: Native | None, is_float32: bool
 ) -> PCAModel:
     """Fit the statistics, with each axis pointing the way that its `previous` one does.
 

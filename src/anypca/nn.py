@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.module_tracker import ModuleTracker
 
 from anypca import _running
-from anypca._backends import Array, backend_at, backend_of
+from anypca._backends import Native, backend_at, backend_of
 from anypca._backends.torch import tensor_device
 from anypca._backends.torch_private import ConvertsBuffersItself
 from anypca._centring.moments import refuse_too_wide
@@ -28,11 +28,11 @@ _TRACKER = ModuleTracker()
 _REPORT = Report("covariance", "the layer holds running moments", 1)
 
 
-def _parts(statistics: Statistics) -> tuple[Array, Array, Array]:
+def _parts(statistics: Statistics) -> tuple[Native, Native, Native]:
     return statistics.origin, statistics.offset, statistics.matrix
 
 
-def _store(buffer: torch.Tensor, value: Array) -> None:
+def _store(buffer: torch.Tensor, value: Native) -> None:
     buffer.copy_(backend_of(buffer).adopt(value, backend_of(value)))
 
 
@@ -195,12 +195,11 @@ class PCA(ConvertsBuffersItself):
             backend.guard(),
             nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False),
         ):
-            scores: torch.Tensor = Projection(backend, self._model(), dtype, False).transform(
-                x, 0, False
-            )
+            scores: Native = Projection(backend, self._model(), dtype, False).transform(x, 0, False)
         if mask is not None:
             scores = torch.where(mask[..., None], scores, 0.0)
-        return scores.to(x.dtype if x.is_floating_point() else dtype).movedim(-1, self.channel_dim)
+        result: torch.Tensor = scores.to(x.dtype if x.is_floating_point() else dtype)
+        return result.movedim(-1, self.channel_dim)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _learn(self, x: torch.Tensor, mask: torch.Tensor | None) -> None:

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Circle
 from matplotlib.ticker import MaxNLocator
 
-from anypca._backends import Array, backend_of
+from anypca._backends import HostArray, backend_of
 from anypca._data.inputs import host_rows
 from anypca._data.weights import in_row_order
 from anypca._model import PCAModel, analysis
@@ -56,7 +56,7 @@ def scree(model: PCAModel, *, threshold: float | None = 0.95, ax: Axes | None = 
     )
     if threshold is not None:
         precision = backend_of(model.components).precision(model.components.dtype)
-        passed = numbers[table.cumulative / 100 > precision.beyond(threshold)]
+        passed = numbers[table.cumulative / 100 > (precision.beyond(threshold) or 0.0)]
         label = f"{100 * threshold:g}%" + (f", passed at {passed[0]}" if len(passed) else "")
         ax.axhline(100 * threshold, color="0.4", linestyle="--", linewidth=1, label=label)
     ax.set(xlabel="Component", ylabel="Share of variance (%)", ylim=(0, 104))
@@ -224,11 +224,11 @@ def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(layout="constrained")[1] if ax is None else ax
 
 
-def _on_host(values: Any) -> Array:
+def _on_host(values: Any) -> HostArray:
     return np.asarray(backend_of(values).to_numpy(values))
 
 
-def _variables(model: PCAModel, table: Any) -> Array:
+def _variables(model: PCAModel, table: Any) -> HostArray:
     with backend_of(model.components).guard():
         return _on_host(table(model))
 
@@ -255,7 +255,7 @@ def _plane(model: PCAModel, components: tuple[int, int], ax: Axes | None) -> Axe
     return ax
 
 
-def _groups(labels: Any, rows: int) -> tuple[Array, list[str] | None]:
+def _groups(labels: Any, rows: int) -> tuple[HostArray, list[str] | None]:
     """Return each row's group and the groups' names or, for a continuous label, its values."""
     labels = _on_host(labels).reshape(-1)
     if len(labels) != rows:
@@ -273,7 +273,7 @@ def _groups(labels: Any, rows: int) -> tuple[Array, list[str] | None]:
     return np.minimum(np.argsort(by_size), len(named))[groups], [*named, "(other)"]
 
 
-def _sample(points: Array, groups: Array | None) -> Array:
+def _sample(points: HostArray, groups: HostArray | None) -> HostArray:
     """Return the rows to draw, shuffled so that no group hides another."""
     order = np.random.default_rng(0).permutation(len(points))
     if len(points) <= _MAX_POINTS:
@@ -297,7 +297,7 @@ def _dot_style(count: int) -> dict[str, Any]:
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 2000}
 
 
-def _make_room(ax: Axes, tips: Array, names: list[str]) -> float:
+def _make_room(ax: Axes, tips: HostArray, names: list[str]) -> float:
     """Widen the axes to hold names beside these tips, and return the data length of a point."""
     pixels = np.multiply(ax.get_position(original=True).size, ax.figure.bbox.size)
     width, height = pixels * 72 / ax.figure.dpi
@@ -312,7 +312,7 @@ def _make_room(ax: Axes, tips: Array, names: list[str]) -> float:
     return float(point)
 
 
-def _arrows(ax: Axes, model: PCAModel, tips: Array, top: int) -> None:
+def _arrows(ax: Axes, model: PCAModel, tips: HostArray, top: int) -> None:
     """Draw and name the longest arrows. On each side, names are stacked so as not to overlap."""
     longest = np.argsort(-np.hypot(*tips.T), kind="stable")[:top]
     line = 11 * _make_room(ax, tips[longest], [_name(model, column) for column in longest])

@@ -9,7 +9,7 @@ import numpy as np
 from anypca._backends.base import MB, Backend, Costs
 from anypca._backends.cpu.numpy import HOST
 from anypca._backends.place import as_row
-from anypca._backends.types import Array, DType
+from anypca._backends.types import Array, DType, HostArray, Native
 
 __all__ = [
     "HOST",
@@ -18,6 +18,8 @@ __all__ = [
     "Backend",
     "Costs",
     "DType",
+    "HostArray",
+    "Native",
     "as_row",
     "backend_at",
     "backend_of",
@@ -30,7 +32,7 @@ def is_a(x: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
 
 
-def backend_of(x: Array) -> Backend:
+def backend_of(x: Any) -> Backend:
     """Return the backend of an array or sparse matrix. Whatever has none is host data."""
     if isinstance(x, (np.ndarray, np.generic)):
         return HOST

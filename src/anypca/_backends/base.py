@@ -10,7 +10,7 @@ import numpy as np
 from anypca._accuracy import RUN
 from anypca._backends.place import Place, as_row
 from anypca._backends.sparse import SparseFormat
-from anypca._backends.types import Array, DType
+from anypca._backends.types import Array, DType, HostArray, Native
 
 #: From an order, the names wanted, the rows and their weights: zeros with the right derivatives.
 Increments: TypeAlias = Callable[[int, Collection[str], Array, Array | None], dict[str, Array]]
@@ -42,7 +42,7 @@ class CrossSum:
 
     def __init__(self, backend: "Backend") -> None:
         self.backend = backend
-        self.sum: Array = None
+        self.sum: Any = None
 
     def add(self, block: Array) -> None:
         self.add_product(self.backend.cross(block))
@@ -56,7 +56,8 @@ class CrossSum:
         self.sum[rows, :] += product
 
     def total(self) -> Array:
-        return self.sum
+        total: Array = self.sum
+        return total
 
 
 class Threads:
@@ -104,14 +105,14 @@ class Backend(Place):
         """Draw on the host, so that a seed means the same in every library."""
         return self.cast(self.from_numpy(rng.standard_normal(shape, dtype=np.float32)), dtype)
 
-    def from_numpy(self, x: Array) -> Array:
+    def from_numpy(self, x: Native) -> Array:
         narrow = self.wide == self.xp.float32 and x.dtype == np.float64
         return self.xp.asarray(x.astype(np.float32) if narrow else x, device=self.device)
 
-    def to_numpy(self, x: Array) -> Array:
+    def to_numpy(self, x: Native) -> HostArray:
         return np.from_dlpack(x, device="cpu")
 
-    def adopt(self, x: Array, owner: "Backend") -> Array:
+    def adopt(self, x: Native, owner: "Backend") -> Native:
         """Bring an array of any library and device here."""
         if owner.name != self.name:
             return self.from_numpy(owner.to_numpy(x))
@@ -120,10 +121,10 @@ class Backend(Place):
         narrow = self.wide == self.xp.float32 and x.dtype == owner.wide
         return self.move(owner.cast(x, self.wide) if narrow else x)
 
-    def move(self, x: Array) -> Array:
+    def move(self, x: Array) -> Native:
         return array_api_compat.to_device(x, self.device)
 
-    def host_view(self, x: Array) -> Array | None:
+    def host_view(self, x: Array) -> Any:
         """Return the same memory as NumPy sees it, where NumPy's BLAS is the faster one."""
         return None
 
@@ -193,7 +194,8 @@ class Backend(Place):
         if rows <= RUN:
             return x.mT @ y
         # Short runs are multiplied as stacks, whose products are no larger than `x`.
-        run, total = min(max(width, RUN // 4), RUN), None
+        run = min(max(width, RUN // 4), RUN)
+        total: Any = None
         whole, step = rows - rows % run, run * max(1, rows // width)
         for start in range(0, whole, step):
             stop = min(start + step, whole)
@@ -203,10 +205,11 @@ class Backend(Place):
                 )
                 for z in (x, y)
             )
-            total = self.accumulate(total, xp.sum(left.mT @ right, axis=-3, dtype=self.wide))
-        if whole == rows:
-            return total
-        return self.accumulate(total, x[..., whole:, :].mT @ y[..., whole:, :])
+            part = xp.sum(left.mT @ right, axis=-3, dtype=self.wide)
+            total = self.accumulate(total, part)
+        if whole < rows:
+            total = self.accumulate(total, x[..., whole:, :].mT @ y[..., whole:, :])
+        return self.cast(total, self.wide)
 
     def cross_sum(self) -> CrossSum:
         return CrossSum(self)
@@ -219,7 +222,7 @@ class Backend(Place):
         """Return at least `count` top eigenvalues, descending, and their vectors as rows."""
         return self._descending(*self.xp.linalg.eigh(matrix))
 
-    def _descending(self, values: Array, columns: Array) -> tuple[Array, Array]:
+    def _descending(self, values: Native, columns: Native) -> tuple[Array, Array]:
         return self.xp.flip(values, axis=-1), self.xp.flip(columns.mT, axis=-2)
 
     def svd(self, matrix: Array) -> tuple[Array, Array]:

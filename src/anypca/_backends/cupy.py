@@ -12,7 +12,7 @@ import cupyx.scipy.sparse
 
 from anypca._backends.base import Backend
 from anypca._backends.sparse import SparseFormat
-from anypca._backends.types import Array
+from anypca._backends.types import Native
 
 
 class CuPyFormat(SparseFormat):
@@ -20,11 +20,11 @@ class CuPyFormat(SparseFormat):
 
     dense_product_fill = 0.0  # cuSPARSE's product of large matrices can fail silently.
 
-    def parts(self, matrix: Any) -> tuple[Array, Array, Array]:
+    def parts(self, matrix: Any) -> tuple[Native, Native, Native]:
         with cupy.cuda.Device(matrix.data.device.id):
             return super().parts(matrix)
 
-    def matrix(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+    def matrix(self, values: Native, columns: Native, starts: Native, width: int) -> Any:
         shape = (starts.shape[0] - 1, width)
         matrix = cupyx.scipy.sparse.csr_matrix((values, columns, starts), shape=shape)
         matrix.has_canonical_format = True  # Spares each product a check and a synchronisation.
@@ -48,18 +48,18 @@ class CuPyBackend(Backend):
         with cupy.cuda.Device(self.device.id), cupyx.errstate(linalg="raise"):
             yield
 
-    def from_numpy(self, x: Array) -> Array:
+    def from_numpy(self, x: Native) -> Native:
         with self.guard():
             return cupy.asarray(x.astype(x.dtype.newbyteorder("="), copy=False))
 
-    def to_numpy(self, x: Array) -> Array:
+    def to_numpy(self, x: Native) -> Native:
         return cupy.asnumpy(x)
 
-    def move(self, x: Array) -> Array:
+    def move(self, x: Native) -> Native:
         with self.guard():
             return x.copy()
 
-    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def top_eigh(self, matrix: Native, count: int) -> tuple[Native, Native]:
         # A stack takes a Jacobi driver, whose float32 vectors may not be orthonormal enough.
         values, rows = super().top_eigh(
             self.cast(matrix, self.wide) if matrix.ndim > 2 else matrix, count

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anypca._backends.base import Backend, Flatten, Unflatten
-from anypca._backends.types import Array
+from anypca._backends.types import Native
 
 _registered: set[type] = set()
 _registering = threading.Lock()
@@ -21,7 +21,7 @@ class JaxBackend(Backend):
 
     is_frozen, is_mutable = True, False
 
-    def __init__(self, x: Array) -> None:
+    def __init__(self, x: Native) -> None:
         placed = not isinstance(x, jax.core.Tracer) and len(x.devices()) == 1
         super().__init__("jax", jnp, x.device if placed else None, jax.config.jax_enable_x64)
         if placed and self.device.platform != "cpu":
@@ -29,13 +29,13 @@ class JaxBackend(Backend):
         # A callback may use NumPy, but not JAX itself.
         self.calls_back = jax.default_backend() == "cpu" and x.dtype.kind != "V"
 
-    def from_numpy(self, x: Array) -> Array:
+    def from_numpy(self, x: Native) -> Native:
         return jax.device_put(x.astype(x.dtype.newbyteorder("="), copy=False), self.device)
 
-    def to_numpy(self, x: Array) -> Array:
+    def to_numpy(self, x: Native) -> Native:
         return np.asarray(x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x)
 
-    def host_view(self, x: Array) -> Array | None:
+    def host_view(self, x: Native) -> Native | None:
         # Outside `jit`, JAX would compile each operation for each new shape.
         on_cpu = self.device is not None and self.device.platform == "cpu"
         return np.asarray(x) if on_cpu and not self.is_traced(x) and x.dtype.kind != "V" else None
@@ -44,21 +44,23 @@ class JaxBackend(Backend):
         precision: AbstractContextManager[Any] = jax.default_matmul_precision("highest")
         return precision
 
-    def is_traced(self, x: Array) -> bool:
+    def is_traced(self, x: Native) -> bool:
         # Inside `jit`, work on a concrete array from outside is traced as well.
         return isinstance(x, jax.core.Tracer) or isinstance(jax.lax.neg(0), jax.core.Tracer)
 
-    def tracks_gradient(self, x: Array, ever: bool = False) -> bool:
+    def tracks_gradient(self, x: Native, ever: bool = False) -> bool:
         return self.is_traced(x)
 
-    def detach(self, x: Array) -> Array:
+    def detach(self, x: Native) -> Native:
         return jax.lax.stop_gradient(x)
 
-    def symmetric_map(self, function: Callable[[Array], Array], zeros: Array, reads: bool) -> Array:
+    def symmetric_map(
+        self, function: Callable[[Native], Native], zeros: Native, reads: bool
+    ) -> Native:
         if not reads:
             return function(zeros)
 
-        def called(_: Any, rows: Array) -> Array:
+        def called(_: Any, rows: Native) -> Native:
             like = jax.ShapeDtypeStruct(rows.shape, rows.dtype)
             return jax.pure_callback(function, like, rows, vmap_method="sequential")
 

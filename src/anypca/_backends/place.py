@@ -9,7 +9,7 @@ from anypca._backends.types import Array, DType, Namespace
 
 
 class Place:
-    """Each method is a spelling of standard calls. `Backend` adds what differs between libraries."""
+    """Each method is a spelling of standard calls. `Backend` adds the primitives."""
 
     #: Whether arrays are bare host memory with no graph: free to read, and fit for tables.
     is_plain = False
@@ -76,8 +76,9 @@ class Place:
     def written(self, x: Array, index: Any, values: Array) -> Array:
         """Return `x` with ``x[index] = values``, in place where arrays are mutable."""
         if not self.is_mutable:
-            return xpx.at(x, index).set(values, xp=self.xp)
-        x[index] = values
+            x = xpx.at(x, index).set(values, xp=self.xp)
+        else:
+            x[index] = values
         return x
 
     def accumulate(self, total: Array | None, term: Array) -> Array:

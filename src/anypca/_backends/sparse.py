@@ -26,4 +26,5 @@ class SparseFormat:
         return matrix.T
 
     def dense(self, matrix: Any) -> Array:
-        return matrix.toarray()
+        dense: Array = matrix.toarray()
+        return dense

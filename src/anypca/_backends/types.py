@@ -1,21 +1,30 @@
 """The types of arrays and namespaces of the array API standard, as far as they are used here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeAlias
 
+from numpy.typing import NDArray
+
 DType: TypeAlias = Any
+HostArray: TypeAlias = NDArray[Any]
+#: An array as its own library types it: in a backend's overrides, and between libraries.
+Native: TypeAlias = Any
 Function: TypeAlias = Callable[..., "Array"]
 
 
 class Array(Protocol):
     """An array of any library."""
 
-    shape: tuple[int, ...]
-    ndim: int
-    dtype: DType
-    device: Any
-    T: "Array"
-    mT: "Array"
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def T(self) -> "Array": ...
+    @property
+    def mT(self) -> "Array": ...
 
     def __add__(self, other: Any, /) -> "Array": ...
     def __radd__(self, other: Any, /) -> "Array": ...
@@ -45,6 +54,11 @@ class Array(Protocol):
     def __eq__(self, other: object) -> "Array": ...  # type: ignore[override]
     def __ne__(self, other: object) -> "Array": ...  # type: ignore[override]
     def __setitem__(self, index: Any, value: Any) -> None: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator["Array"]: ...
+
+    # Users know their own library, and may call its methods on a model's arrays.
+    def __getattr__(self, name: str) -> Any: ...
 
 
 class Namespace(Protocol):

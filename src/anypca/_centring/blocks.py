@@ -36,7 +36,7 @@ class BlockCentring:
                 xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET
             )
         heavy = weight * mean * mean > statistics.squares
-        #: For each way to treat a block: what is subtracted first, what is left, and the fill value.
+        #: For each way to treat a block: what is subtracted first, what is left, and the fill.
         self.shifts = {}
         for way, origin in (
             ("none", zero),
@@ -66,7 +66,8 @@ class BlockCentring:
 
     def explicit(self, block: Block) -> Array:
         """Return a dense block of Z."""
-        data, offset = self.parts(block)
+        cells, offset = self.parts(block)
+        data: Array = cells
         if not self.implicit:  # A mild mean leaves an offset far below the rounding of products.
             data -= as_row(offset)
         data *= as_row(self.factor[..., block.columns])

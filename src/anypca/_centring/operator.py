@@ -6,6 +6,7 @@ from typing import Any
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, DType, as_row
+from anypca._backends.types import Namespace
 from anypca._centring.blocks import BlockCentring
 from anypca._centring.constants import only_rounding
 from anypca._centring.statistics import Statistics
@@ -82,7 +83,7 @@ class Centred:
         return BlockCentring(self.backend, *sizes) if made is None else made
 
     def finite(self, matrix: Array) -> Array:
-        """Put 0 for a matrix with a bad cell, which traced code cannot refuse. `gain` has its NaN."""
+        """Put 0 for a matrix with a bad cell, which traced code cannot refuse."""
         if not self.source.traced:
             return matrix
         return self.backend.xp.where(self.backend.xp.isfinite(self.gain)[..., None], matrix, 0.0)
@@ -126,7 +127,8 @@ class Centred:
                 add_cross(total, rows(block))
             return total.total()
 
-        return self.source.fold(visit, Walk(self.dtype, size * size, axis))
+        product: Array = self.source.fold(visit, Walk(self.dtype, size * size, axis))
+        return product
 
     def _sparse_cross(self, axis: int) -> Array:
         """Multiply the blocks as they are, and take the mean out of the product."""
@@ -188,7 +190,7 @@ class Centred:
 
 
 def _normalisation(
-    xp: Any, sizes: Array, std: Array, statistics: Statistics, options: Options
+    xp: Namespace, sizes: Array, std: Array, statistics: Statistics, options: Options
 ) -> tuple[Array, Array]:
     factor: Any = 1.0 if statistics.unit is None else statistics.unit
     gain: Any = 1.0

@@ -1,6 +1,7 @@
 """Count, mean and scatter of a set of rows. Two sets merge exactly."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from anypca._backends import Array, Backend, backend_of
 from anypca._data.weights import Count
@@ -78,7 +79,7 @@ class Statistics:
         """Return the statistics of the columns in another order."""
         take = self.backend.xp.take
 
-        def taken(array: Array | None) -> Array:
+        def taken(array: Array | None) -> Any:
             for axis in range(0 if array is None else array.ndim):
                 array = take(array, order, axis=axis)
             return array
@@ -126,8 +127,9 @@ class Statistics:
 
     def _moved(self, step: Array) -> tuple[Array, Array, Array]:
         """Return scatter and links after `step` is added to every observed cell."""
-        zeros = self.backend.xp.zeros_like(self.scatter)
-        return move(self.scatter, *(self.links or (zeros, zeros + self.count.weight)), step)
+        zeros = self.backend.xp.zeros_like(self.matrix)
+        cross, pairs = self.links or (zeros, zeros + self.count.weight)
+        return move(self.matrix, cross, pairs, step)
 
 
 def move(scatter: Array, cross: Array, pairs: Array, step: Array) -> tuple[Array, Array, Array]:

@@ -127,7 +127,7 @@ class Source:
         """Make one pass: call `visit` on runs of blocks, and `add` the results in order."""
         return self.fold_pieces(lambda piece: piece.fold(visit, walk), walk.axis)
 
-    def sum(self, terms: Callable[[Block], tuple[Array, ...]], walk: Walk) -> Any:
+    def sum(self, terms: Callable[[Block], tuple[Array, ...]], walk: Walk) -> tuple[Array, ...]:
         """Sum arrays over all blocks, in the widest float."""
         backend = self.backend
 
@@ -137,7 +137,7 @@ class Source:
                 totals = accumulate(backend, totals, terms(block))
             return totals
 
-        return self.fold(visit, walk)
+        return tuple(self.fold(visit, walk))
 
     def map_rows(
         self, function: Callable[[Block], Array], like: Array, walk: Walk, out: Any

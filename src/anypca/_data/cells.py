@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from anypca._backends import Array, Backend, DType, as_row
 
@@ -34,10 +34,10 @@ class Sparse:
     def T(self) -> "Sparse":
         return Sparse.of(self.backend, self.native_transpose)
 
-    def __matmul__(self, dense: Array) -> Array:
+    def __matmul__(self, dense: Array) -> Any:
         return self.native @ dense
 
-    def __rmatmul__(self, dense: Array) -> Array:
+    def __rmatmul__(self, dense: Array) -> Any:
         if dense.ndim == 1:
             return self.native_transpose @ dense
         return (self.native_transpose @ dense.T).T
@@ -68,6 +68,9 @@ class Sparse:
         for start in range(0, self.shape[0], step):
             stop = min(start + step, self.shape[0])
             yield slice(start, stop), self.rows(start, stop).dense()
+
+
+_Block = TypeVar("_Block", Array, Sparse)
 
 
 def mapped(backend: Backend, data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
@@ -109,7 +112,7 @@ def shifted(backend: Backend, data: Any, origin: Array, unit: Array | None = Non
     return Sparse.of(backend, data.native + shift)
 
 
-def weighted(backend: Backend, data: Any, weights: Array | None) -> Any:
+def weighted(backend: Backend, data: _Block, weights: Array | None) -> _Block:
     """Multiply each row by the root of its weight, so that cross products carry the weight."""
     if weights is None:
         return data

@@ -9,13 +9,15 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from anypca._backends import HOST, Array
+from anypca._backends import HOST, HostArray
 from anypca._labels import Labels, Level, Names, column_order, listing
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d. ']*\d,\d+([eE][-+]?\d+)?\s*")
 
 
-def read_frame(table: Any, wanted: Names | None) -> tuple[Array, Names, str, Any, Array | None]:
+def read_frame(
+    table: Any, wanted: Names | None
+) -> tuple[HostArray, Names, str, Any, HostArray | None]:
     """Return a table's numbers, labels, library, row index and grains, in the order `wanted`."""
     if not nw.dependencies.is_into_dataframe(table):
         raise TypeError(
@@ -77,7 +79,7 @@ def _pandas_index(labels: Sequence[Hashable]) -> Any:
     return rebuilt(list(labels), levels[0]) if levels else pd.Index(list(labels))
 
 
-def _numbers(frame: nw.DataFrame[Any]) -> tuple[Array, Array]:
+def _numbers(frame: nw.DataFrame[Any]) -> tuple[HostArray, HostArray]:
     schema = frame.schema
     is_float32 = all(dtype == nw.Float32 for dtype in schema.values())
     values = np.empty(frame.shape, np.float32 if is_float32 else np.float64, order="F")
@@ -107,7 +109,7 @@ def _numbers(frame: nw.DataFrame[Any]) -> tuple[Array, Array]:
     return values, grains
 
 
-def _real(values: Array) -> Array:
+def _real(values: HostArray) -> HostArray:
     if values.dtype.kind not in "fiubO":
         raise TypeError(values.dtype)
     return values
@@ -131,7 +133,7 @@ def _not_numbers(columns: Sequence[nw.Series[Any]]) -> str:
     return message
 
 
-def row_frame(values: Array, columns: Sequence[Hashable], like: Any) -> Any:
+def row_frame(values: HostArray, columns: Sequence[Hashable], like: Any) -> Any:
     """Return a table of the same library and with the same row index as `like`."""
     if nw.dependencies.is_pandas_dataframe(like):
         return type(like)(values, index=like.index, columns=_pandas_index(columns), copy=False)
@@ -139,12 +141,12 @@ def row_frame(values: Array, columns: Sequence[Hashable], like: Any) -> Any:
     return nw.from_numpy(values, schema=list(map(str, columns)), backend=backend).to_native()
 
 
-def row_series(values: Array, name: str, like: Any) -> Any:
+def row_series(values: HostArray, name: str, like: Any) -> Any:
     return row_frame(values[:, None], [name], like)[name]
 
 
 def labelled_frame(
-    columns: dict[str, Array], key: str, labels: Sequence[Hashable], library: Any
+    columns: dict[str, HostArray], key: str, labels: Sequence[Hashable], library: Any
 ) -> Any:
     """Return a table with `labels` as its index or, in a library without one, its first column."""
     if library != "pandas":

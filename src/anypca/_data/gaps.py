@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import HOST, Array
+from anypca._backends import HOST, HostArray
 
 #: The attributes that name the value of a missing cell, by the netCDF and CF conventions.
 _MARKING = ("_FillValue", "missing_value")
@@ -28,7 +28,7 @@ def _number(text: str | bytes) -> float:
         return float(np.frombuffer(base64.b64decode(text), "<f8")[0])
 
 
-def with_nan(values: Any, markers: list[Any]) -> Array:
+def with_nan(values: Any, markers: list[Any]) -> HostArray:
     """Return host data as a plain array, with NaN for masked, null and marked cells."""
     if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
         values = np.ma.asarray(values)
@@ -48,7 +48,7 @@ def with_nan(values: Any, markers: list[Any]) -> Array:
     return np.where(gaps, missing, array.astype(missing.dtype, copy=False))
 
 
-def _numbers(objects: Array, gaps: Array) -> Array:
+def _numbers(objects: HostArray, gaps: HostArray) -> HostArray:
     if "pandas" in sys.modules:
         gaps = gaps | sys.modules["pandas"].isna(objects)
     try:
@@ -73,5 +73,5 @@ class Stored:
             chunks = store.chunking() if hasattr(store, "chunking") else self.chunks
             self.chunks = chunks if isinstance(chunks, list | tuple) else None
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: Any) -> HostArray:
         return with_nan(self.store[index], self.markers)

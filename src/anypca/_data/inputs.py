@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import scipy.sparse
 
-from anypca._backends import HOST, Array, Backend, DType, backend_of, is_a
+from anypca._backends import HOST, Backend, DType, HostArray, backend_of, is_a
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
 from anypca._labels import Names, are_same
@@ -29,7 +29,7 @@ class Input:
     #: The labels of the rows, as a pandas index.
     index: Any = None
     #: The `Backend.grain` of each column of a table, if their dtypes differ.
-    grains: Array | None = None
+    grains: HostArray | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,7 +108,7 @@ def _is_stored(X: Any) -> bool:
     return netcdf or is_a(X, "h5py", "Dataset") or is_a(X, "zarr", "Array")
 
 
-def _as_numpy(X: Any) -> Array:
+def _as_numpy(X: Any) -> Any:
     if hasattr(X, "__next__") or is_a(X, "torch.utils.data", "DataLoader"):
         raise TypeError("To fit batches from a generator or a DataLoader, call anypca.fit_batches.")
     return with_nan(X, [] if isinstance(X, np.ndarray | list) else markers_of(X))
@@ -133,7 +133,7 @@ def unnamed(X: Any) -> Any:
     return replace(open_input(X), names=None) if hasattr(X, "columns") else positional(X)
 
 
-def host_rows(X: Any, names: Names | None, at_most: int, row: int | None) -> Array:
+def host_rows(X: Any, names: Names | None, at_most: int, row: int | None) -> Any:
     """Return one `row`, or `at_most` evenly spaced ones, as a dense NumPy array."""
     opened = open_input(X, names)
     refuse_non_matrix(opened.data.shape)

@@ -55,7 +55,7 @@ def is_labelled(values: Any) -> bool:
     return is_a(values, "pandas", "Series")
 
 
-def places_of(index: Any, values: Any, name: str) -> Array:
+def places_of(index: Any, values: Any, name: str) -> Any:
     """Return where each row label of a table is among those of a series."""
     if not (index.is_unique and values.index.is_unique):
         problem = "has repeated labels, in another order than the table's"
@@ -83,7 +83,7 @@ def in_row_order(values: Any, index: Any, name: str = "sample_weight") -> Any:
     return values if values.index.equals(index) else values.iloc[places_of(index, values, name)]
 
 
-def on_host(weights: Any) -> Array:
+def on_host(weights: Any) -> Any:
     """Return weights of no array library as float64, with NaN for those that are missing."""
     stored = hasattr(weights, "dimensions")  # A netCDF variable masks only what is sliced from it.
     return with_nan(weights[...] if stored else weights, markers_of(weights)).astype(np.float64)

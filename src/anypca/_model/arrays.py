@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, backend_of
+from anypca._backends.types import Namespace
 from anypca._labels import Names
 from anypca._options import Whiten
 from anypca._solvers.solution import Report
@@ -73,7 +74,7 @@ class ModelArrays:
         return {}
 
     @property
-    def _xp(self) -> Any:
+    def _xp(self) -> Namespace:
         return backend_of(self.components).xp
 
     @property

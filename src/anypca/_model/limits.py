@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.special
 
-from anypca._backends import Array
+from anypca._backends import HostArray
 
 _DRAWS = 4000
 #: Discarded eigenvalues are simulated in so many groups, the first ones singly.
@@ -101,18 +101,18 @@ def _for_weak_components(fit: Fit, alpha: float) -> float:
     return float(np.quantile(as_it_is, level) / np.quantile(if_strong, level))
 
 
-def _edges(count: int) -> Array:
+def _edges(count: int) -> HostArray:
     return np.unique(np.concatenate([[0], np.geomspace(1, count, _GROUPS).round()])).astype(int)
 
 
-def _grouped(kept: Array) -> tuple[Array, Array]:
+def _grouped(kept: HostArray) -> tuple[HostArray, HostArray]:
     """Return the harmonic means and sizes of groups of kept values, which are finest at the cut."""
     edges = _edges(len(kept))
     sizes = np.diff(edges)
     return sizes / np.add.reduceat(1 / kept[::-1], edges[:-1]), sizes
 
 
-def _discarded_spectrum(fit: Fit) -> tuple[Array, Array]:
+def _discarded_spectrum(fit: Fit) -> tuple[HostArray, HostArray]:
     """Return group means and sizes of a Beta law under the last kept value, with the known moments.
 
     So the limit needs only what every solver finds, and is the same for all of them.

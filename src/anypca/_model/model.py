@@ -67,7 +67,7 @@ class PCAModel(ModelArrays):
         vars(self).update(vars(assemble(storage.from_plain_state(state))))
 
     def _with(self, **changes: Any) -> "PCAModel":
-        """Return the model with these fields. Unless given, `basis` and `root` go if they are stale."""
+        """Return the model with these fields. New axes or deviations drop `basis` and `root`."""
         fields = {name: getattr(self, name) for name in ARRAYS + LIVE + FACTS}
         if "components" in changes or "deviations" in changes:
             fields |= {"basis": None, "root": None}
@@ -309,7 +309,9 @@ class PCAModel(ModelArrays):
             return values
         from anypca._data.frames import labelled_frame
 
-        columns = dict(zip(component_names(self.n_components, prefix), values.T, strict=True))
+        columns: dict[str, Any] = dict(
+            zip(component_names(self.n_components, prefix), values.T, strict=True)
+        )
         return labelled_frame(columns, "variable", self.feature_names, self.table_library)
 
     def _by_row(
@@ -433,7 +435,7 @@ def _present(model: ModelArrays) -> tuple[str, ...]:
 
 
 class _Unseen:
-    """Carries a report through a function transform, without making it a reason to compile again."""
+    """Carries a report through a function transform, but is no reason to compile again."""
 
     def __init__(self, report: Report) -> None:
         self.report = report
@@ -453,14 +455,16 @@ def _flatten(model: PCAModel) -> tuple[list[Array], Any]:
 
 def _unflatten(rest: Any, arrays: Sequence[Array]) -> PCAModel:
     names, facts, unseen = rest
-    return PCAModel(**dict(zip(names, arrays, strict=True)), **dict(facts), report=unseen.report)
+    fields: dict[str, Any] = dict([*zip(names, arrays, strict=True), *facts])
+    return PCAModel(**fields, report=unseen.report)
 
 
 def assemble(fields: dict[str, Any]) -> PCAModel:
     """Make a model whose arrays are read-only and that passes through function transforms."""
     backend: Backend = backend_of(fields["components"])
     backend.register_container(PCAModel, _flatten, _unflatten)
-    return PCAModel(**fields | {name: backend.freeze(fields[name]) for name in ARRAYS})
+    fields = fields | {name: backend.freeze(fields[name]) for name in ARRAYS}
+    return PCAModel(**fields)
 
 
 def load(path: str | os.PathLike[str]) -> PCAModel:

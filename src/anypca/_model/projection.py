@@ -82,6 +82,7 @@ class Projection:
 
     def _product(self, data: Any, weights: Array, bulk: bool) -> Array:
         backend, origin = self.backend, self.origin
+        scores: Array
         if isinstance(data, Sparse):
             origin = self.sparse_origin
             scores = shifted(backend, data, origin) @ weights
@@ -154,7 +155,7 @@ class Projection:
 
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
         backend = self.backend
-        scores = cast(backend, data, self.dtype)
+        scores: Array = cast(backend, data, self.dtype)
         if (
             self.checked
             and not isinstance(data, Sparse)

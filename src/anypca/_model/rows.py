@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from anypca._backends import HOST, Array, Backend, backend_of
+from anypca._backends import HOST, Array, Backend, Native, backend_of
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
 from anypca._data.batches import refuse_other_width
@@ -39,7 +39,7 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
     projection: Projection | None = model._prepared.get(dtype)
     if projection is None:
         owner = backend_of(model.components)
-        arrays = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
+        arrays: dict[str, Any] = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
         on_host = replace(model, **arrays, basis=None, root=None, size=None)
         projection = Projection(HOST, on_host, dtype, checked=True)
         if owner.is_frozen:
@@ -168,7 +168,7 @@ def _by_blocks(
 
     receiver = backend if out is None or opened.kind == "dask" else backend_of(out)
 
-    def on_block(block: Block) -> Array:
+    def on_block(block: Block) -> Native:
         result = function(projection, block.data, block.rows.start, True)
         return receiver.adopt(_times(backend, result, block.weights, dtype), backend)
 
@@ -203,7 +203,7 @@ def _refuse_other_stack(model: ModelArrays, opened: Input) -> None:
         )
 
 
-def labelled(values: Array, opened: Input, X: Any, columns: Names | str | None) -> Any:
+def labelled(values: Any, opened: Input, X: Any, columns: Names | str | None) -> Any:
     """Return a table or a series with the rows' index if `X` was a table, else the array."""
     if opened.table_library is None:
         return values

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import Array, backend_of
+from anypca._backends import HostArray, backend_of
 from anypca._labels import Labels, Level, decoded, encoded, from_plain_labels, plain_labels
 from anypca._model.arrays import FACTS, ModelArrays
 from anypca._options import Options, is_whole, refuse_newer
@@ -29,7 +29,7 @@ def _header(model: ModelArrays) -> dict[str, Any]:
 
 
 def plain_state(model: ModelArrays) -> dict[str, Any]:
-    """Return what a pickle holds: the header of a file, but with the labels and arrays themselves."""
+    """Return what a pickle holds: a file's header, with the labels and arrays themselves."""
     arrays = {name: getattr(model, name) for name in (*ARRAYS, "size")}
     return _header(model) | arrays | {"feature_names": plain_labels(model.feature_names)}
 
@@ -46,7 +46,7 @@ def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
     header["feature_names"] = names and list(map(encoded, names))
     header["feature_levels"] = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
     text = json.dumps(header)
-    arrays = {name: backend.to_numpy(getattr(model, name)) for name in ARRAYS}
+    arrays: dict[str, Any] = {name: backend.to_numpy(getattr(model, name)) for name in ARRAYS}
     target = Path(path).resolve()
     draft = target.with_name(f".anypca-{uuid.uuid4().hex}.tmp")
     try:
@@ -83,7 +83,7 @@ class _Unusable(Exception):
     """The file can be read, but is no model that this version knows."""
 
 
-def _array(archive: zipfile.ZipFile, name: str, file_size: int) -> Array:
+def _array(archive: zipfile.ZipFile, name: str, file_size: int) -> HostArray:
     """Read one member. Its claims about its size are checked before memory is taken."""
     info = archive.getinfo(f"{name}.npy")
     if info.file_size > file_size:
@@ -112,7 +112,7 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
             f"it has format version {header['version']}, and this anypca reads up to {VERSION}; "
             "upgrade anypca to read newer files"
         )
-    fields = {name: _array(archive, name, file_size) for name in ARRAYS}
+    fields: dict[str, Any] = {name: _array(archive, name, file_size) for name in ARRAYS}
     *stack, count, width = fields["components"].shape
     shapes = ((count, width), (count,), (), (), (width,), (width,))
     dtype = fields["components"].dtype

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import Array, backend_of
+from anypca._backends import HostArray, backend_of
 from anypca._model.arrays import ModelArrays
 from anypca._model.rows import component_names
 
@@ -25,9 +25,9 @@ class Summary:
     """
 
     component: tuple[str, ...]
-    variance: Array
-    percent: Array
-    cumulative: Array
+    variance: HostArray
+    percent: HostArray
+    cumulative: HostArray
 
     def _rows(self) -> list[tuple[str, ...]]:
         columns = zip(self.component, self.variance, self.percent, self.cumulative, strict=True)

@@ -36,8 +36,8 @@ def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
     whole, floor = centred.rank <= count, promise.floor**2 * largest
 
     def holds(eps: float, slack: Array) -> Array:
-        sure = promise.trusts_leftover(pairs.leftover, pairs.leftover_error + eps)
-        return (pairs.error + 2 * eps * largest <= slack) & (sure | whole)
+        sure: Array = promise.trusts_leftover(pairs.leftover, pairs.leftover_error + eps)
+        return (sure | whole) & (slack >= largest * (2 * eps) + pairs.error)
 
     # Most attempts are within the relative part of the promise alone, far above the floor.
     if backend.all(

@@ -5,6 +5,7 @@ import sys
 from typing import Any, NamedTuple
 
 from anypca._backends import Array, Backend
+from anypca._backends.types import Namespace
 from anypca._centring.operator import Centred
 from anypca._options import Options
 
@@ -17,7 +18,7 @@ class Wanted(NamedTuple):
     #: The count above which a fraction is refused.
     limit: int = sys.maxsize
 
-    def among(self, xp: Any, shares: Array) -> int:
+    def among(self, xp: Namespace, shares: Array) -> int:
         """Return how many are wanted of those with these leading shares of the variance."""
         if self.fraction is None:
             return self.at_most
@@ -103,5 +104,5 @@ def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
 def of_iteration(
     backend: Backend, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
 ) -> Eigenpairs:
-    sums = (backend.full((1,), each, backend.wide) for each in leftover)
-    return Eigenpairs(backend.cast(values, backend.wide), vectors, *sums, **judged)
+    total, squares = (backend.full((1,), each, backend.wide) for each in leftover)
+    return Eigenpairs(backend.cast(values, backend.wide), vectors, total, squares, **judged)

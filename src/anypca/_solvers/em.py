@@ -35,7 +35,7 @@ def _outer_rows(backend: Backend, rows: Array) -> Array:
 
 
 def posterior(
-    backend: Backend, deviating: Array, seen: Array, loadings: Array, noise: Array
+    backend: Backend, deviating: Array, seen: Array, loadings: Array, noise: Array | float
 ) -> tuple[Array, Array]:
     """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
     xp, count = backend.xp, loadings.shape[0]

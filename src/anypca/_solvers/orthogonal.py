@@ -36,7 +36,7 @@ def orthonormal(backend: Backend, rows: Array, against: Array | None = None) -> 
     if not count:
         return rows
     for attempt in range(8):
-        lost = 0.0
+        lost: Array | float = 0.0
         if against is not None:
             along = backend.product(rows, against.T)
             rows, lost = rows - backend.product(along, against), xp.sum(along * along, axis=1)
@@ -46,7 +46,7 @@ def orthonormal(backend: Backend, rows: Array, against: Array | None = None) -> 
         growth = (
             math.inf if inverse is None else float(xp.max(xp.sum((inverse * lengths) ** 2, axis=1)))
         )
-        if growth * count * eps < 0.1:
+        if inverse is not None and growth * count * eps < 0.1:
             rows = backend.product(inverse, rows)
             if growth < 2:
                 return rows

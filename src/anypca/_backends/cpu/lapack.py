@@ -6,13 +6,13 @@ Unlike NumPy's `eigh`, this stays in float32 and transforms only the wanted vect
 import numpy as np
 from scipy.linalg.lapack import dstevd, dsyevd, get_lapack_funcs
 
-from anypca._backends.types import Array
+from anypca._backends.types import HostArray
 
 #: Columns that LAPACK's blocked routines get workspace for.
 _BLOCK = 32
 
 
-def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
+def leading_eigh(matrix: HostArray, count: int) -> tuple[HostArray, HostArray]:
     """Return at least `count` top eigenvalues, ascending, and their vectors as columns."""
     size = matrix.shape[0]
     if size <= _BLOCK:
@@ -28,7 +28,9 @@ def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
     return values, vectors
 
 
-def _of_tridiagonal(diagonal: Array, beside: Array, count: int) -> tuple[Array, Array]:
+def _of_tridiagonal(
+    diagonal: HostArray, beside: HostArray, count: int
+) -> tuple[HostArray, HostArray]:
     size = diagonal.shape[0]
     sterf, stein, stevd = get_lapack_funcs(("sterf", "stein", "stevd"), (diagonal,))
     if 8 * count <= size:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-def _reduction(ufunc: np.ufunc) -> Any:
+def _reduction(ufunc: Any) -> Any:
     reduce = ufunc.reduce
     return lambda x, axis=None, dtype=None, keepdims=False: reduce(x, axis, dtype, None, keepdims)
 

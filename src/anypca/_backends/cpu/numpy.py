@@ -18,7 +18,7 @@ from anypca._backends.cpu.threads import CORES
 from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
 from anypca._backends.place import as_row
 from anypca._backends.sparse import SparseFormat
-from anypca._backends.types import Array, DType
+from anypca._backends.types import DType, Native
 
 #: Below this, BLAS wakes no threads, so the thread limit need not be taken.
 _THREADED_CELLS = 2**10
@@ -39,10 +39,10 @@ class InPlaceCrossSum(CrossSum):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
-        self.triangle: Array = None
+        self.triangle: Native = None
         self.rows = 0
 
-    def add(self, block: Array) -> None:
+    def add(self, block: Native) -> None:
         if CORES.sharing or block.ndim > 2 or block.shape[1] < _LARGE_WIDTH:
             return self.add_product(block.mT @ block)
         syrk = scipy.linalg.get_blas_funcs("syrk", (block,))
@@ -63,13 +63,13 @@ class InPlaceCrossSum(CrossSum):
             lower[panel, panel] += np.tril(lower[panel, panel], -1).T
         self.add_product(lower)
 
-    def total(self) -> Array:
+    def total(self) -> Native:
         if self.triangle is not None:
             self._flush()
         return self.sum
 
 
-def _split(rows: Array, parts: int) -> list[Array]:
+def _split(rows: Native, parts: int) -> list[Native]:
     length = max(1, rows.shape[0])
     step = -(-length // parts)
     return [rows[start : start + step] for start in range(0, length, step)]
@@ -78,7 +78,7 @@ def _split(rows: Array, parts: int) -> list[Array]:
 class SciPyFormat(SparseFormat):
     """SciPy's constructors would copy arrays that are slices of larger ones, so they get none."""
 
-    def matrix(self, values: Array, columns: Array, starts: Array, width: int) -> Any:
+    def matrix(self, values: Native, columns: Native, starts: Native, width: int) -> Any:
         empty = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
         empty.data, empty.indices, empty.indptr = values, columns, starts.astype(columns.dtype)
         return empty
@@ -115,18 +115,18 @@ class NumPyBackend(Backend):
     def working_dtype(self, dtype: DType) -> DType:
         return self.xp.float32 if dtype.kind == "f" and dtype.itemsize <= 4 else self.wide
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Native:
         result = np.empty(shape, dtype)
         result.fill(value)
         return result
 
-    def from_numpy(self, x: Array) -> Array:
+    def from_numpy(self, x: Native) -> Native:
         return x
 
-    def to_numpy(self, x: Array) -> Array:
+    def to_numpy(self, x: Native) -> Native:
         return x
 
-    def freeze(self, x: Array) -> Array:
+    def freeze(self, x: Native) -> Native:
         # Unlike a flag, a buffer of bytes cannot be made writable again, nor be another's memory.
         x = np.asarray(x)
         return x if type(x.base) is bytes else np.ndarray(x.shape, x.dtype, x.tobytes())
@@ -134,7 +134,7 @@ class NumPyBackend(Backend):
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
 
-    def shifted(self, block: Array, origin: Array) -> Array:
+    def shifted(self, block: Native, origin: Native) -> Native:
         if (
             block.ndim == origin.ndim + 1 == 2
             and block.size > _MANY_CELLS
@@ -146,12 +146,12 @@ class NumPyBackend(Backend):
                 joined = block.reshape(-1, repeats * block.shape[1])
                 flat = np.subtract(joined, np.tile(origin, repeats), dtype=origin.dtype)
                 return flat.reshape(block.shape)
-        return np.subtract(block, as_row(origin), dtype=origin.dtype)
+        return self.xp.subtract(block, as_row(origin), dtype=origin.dtype)
 
-    def dots(self, left: Array, right: Array, axis: int) -> Array:
+    def dots(self, left: Native, right: Native, axis: int) -> Native:
         return np.einsum("...j,...j->..." if axis == -1 else "...ij,...ij->...j", left, right)
 
-    def weighted_sums(self, weights: Array, x: Array) -> Array:
+    def weighted_sums(self, weights: Native, x: Native) -> Native:
         # Threads woken for a product would spin on while SciPy's multiply the next block.
         by_blas = CORES.sharing or x.shape[-1] < _LARGE_WIDTH
         return super().weighted_sums(weights, x) if by_blas else self.dots(weights, x, -2)
@@ -159,16 +159,16 @@ class NumPyBackend(Backend):
     def cross_sum(self) -> CrossSum:
         return InPlaceCrossSum(self)
 
-    def add_outer(self, matrix: Array, left: Array, right: Array) -> Array:
+    def add_outer(self, matrix: Native, left: Native, right: Native) -> Native:
         if matrix.size < _MANY_CELLS or matrix.ndim > 2 or not matrix.flags.c_contiguous:
             return super().add_outer(matrix, left, right)
         ger = scipy.linalg.get_blas_funcs("ger", (matrix,))
         return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
 
-    def _cores_for(self, matrix: Array) -> AbstractContextManager[Any]:
+    def _cores_for(self, matrix: Native) -> AbstractContextManager[Any]:
         return CORES.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else _AS_IT_IS
 
-    def product(self, left: Array, right: Array) -> Array:
+    def product(self, left: Native, right: Native) -> Native:
         dense = type(left) is type(right) is np.ndarray and left.ndim == right.ndim == 2
         if not dense or left.size * right.shape[1] <= UNPACKED_WORK:
             return left @ right
@@ -187,7 +187,9 @@ class NumPyBackend(Backend):
         pairs = list(zip(_split(left.T, workers), _split(right, workers), strict=True))
         return sum(CORES.map(lambda pair: multiply(pair[0].T, pair[1]), pairs))
 
-    def _over_stack(self, decompose: Callable[[Array], Any], stack: Array) -> tuple[Array, Array]:
+    def _over_stack(
+        self, decompose: Callable[[Native], Any], stack: Native
+    ) -> tuple[Native, Native]:
         flat = stack.reshape(-1, *stack.shape[-2:])
         parts = CORES.map(decompose, _split(flat, CORES.workers()))
         values, vectors = (np.concatenate(column) for column in zip(*parts, strict=True))
@@ -196,7 +198,7 @@ class NumPyBackend(Backend):
             leading + vectors.shape[1:]
         )
 
-    def top_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def top_eigh(self, matrix: Native, count: int) -> tuple[Native, Native]:
         if matrix.ndim > 2:
             precision = self.precision(matrix.dtype)
             return self._over_stack(lambda part: leading_of_stack(part, count, precision), matrix)
@@ -204,17 +206,17 @@ class NumPyBackend(Backend):
             values, vectors = leading_eigh(matrix, count)
         return values[::-1], vectors.T[::-1].copy()
 
-    def svd(self, matrix: Array) -> tuple[Array, Array]:
+    def svd(self, matrix: Native) -> tuple[Native, Native]:
         if matrix.ndim > 2:
             return self._over_stack(super().svd, matrix)
         with self._cores_for(matrix):
             return super().svd(matrix)
 
-    def qr(self, matrix: Array, triangle: bool = False) -> Array:
+    def qr(self, matrix: Native, triangle: bool = False) -> Native:
         with self._cores_for(matrix):
             return np.linalg.qr(matrix, mode="r") if triangle else np.linalg.qr(matrix)[0]
 
-    def inverse_stack(self, stack: Array) -> Array:
+    def inverse_stack(self, stack: Native) -> Native:
         if stack.shape[-1] > 12:
             return super().inverse_stack(stack)
         # Gauss-Jordan on the whole stack at once: LAPACK's cost per call dwarfs such matrices.
@@ -227,7 +229,7 @@ class NumPyBackend(Backend):
             work[pivot] = row
         return np.moveaxis(work, -1, 0)
 
-    def inverse_cholesky(self, matrix: Array) -> Array | None:
+    def inverse_cholesky(self, matrix: Native) -> Native | None:
         potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
         lower, failed = potrf(matrix, lower=1)
         return None if failed else trtri(lower, lower=1)[0]

@@ -7,14 +7,16 @@ the whole stack at once (Zhou, Saad, Tiago and Chelikowsky, 2006), with LAPACK f
 import numpy as np
 
 from anypca._accuracy import Precision
-from anypca._backends.types import Array
+from anypca._backends.types import HostArray
 
 _MAX_ROUNDS = 5
 _MAX_DEGREE = 16
 _MAX_SQUARINGS = 6
 
 
-def leading_of_stack(stack: Array, count: int, precision: Precision) -> tuple[Array, Array]:
+def leading_of_stack(
+    stack: HostArray, count: int, precision: Precision
+) -> tuple[HostArray, HostArray]:
     """Return the top eigenvalues, descending, and vectors as rows, of semidefinite matrices."""
     (matrices, size, _), block = stack.shape, count + max(5, count // 2)
     values, vectors = np.empty((matrices, count), stack.dtype), np.empty_like(stack[:, :count])
@@ -27,8 +29,8 @@ def leading_of_stack(stack: Array, count: int, precision: Precision) -> tuple[Ar
 
 
 def _iterate(
-    stack: Array, block: int, precision: Precision, values: Array, vectors: Array
-) -> Array:
+    stack: HostArray, block: int, precision: Precision, values: HostArray, vectors: HostArray
+) -> HostArray:
     """Fill in `values` and `vectors` where the iteration converges, and return the other places."""
     count, eps = values.shape[1], precision.eps
     traces = np.einsum("mii->m", stack)[:, None]
@@ -69,7 +71,9 @@ def _iterate(
     return np.concatenate(direct)
 
 
-def _are_leading(rest: Array, values: Array, vectors: Array, precision: Precision) -> Array:
+def _are_leading(
+    rest: HostArray, values: HostArray, vectors: HostArray, precision: Precision
+) -> HostArray:
     """Tell for each matrix whether it provably has no larger eigenvalue. `rest` is overwritten.
 
     With the pairs taken out and the last value as the unit, every eigenvalue must be under 1. The
@@ -90,7 +94,9 @@ def _are_leading(rest: Array, values: Array, vectors: Array, precision: Precisio
     return proved
 
 
-def _filtered(stack: Array, rows: Array, product: Array, edge: Array, degree: int) -> Array:
+def _filtered(
+    stack: HostArray, rows: HostArray, product: HostArray, edge: HostArray, degree: int
+) -> HostArray:
     """Apply the Chebyshev polynomial that stays within [-1, 1] from 0 to `edge`."""
     twice = stack * (4 / edge)
     np.einsum("mii->mi", twice)[...] -= 2

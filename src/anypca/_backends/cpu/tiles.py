@@ -6,7 +6,7 @@ On some processors OpenBLAS skips that for small products, so a stack of those i
 
 import numpy as np
 
-from anypca._backends.types import Array
+from anypca._backends.types import HostArray
 
 #: The OpenBLAS kernels that skip packing, and the multiplications up to which they do.
 UNPACKED_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
@@ -15,7 +15,7 @@ MAX_THIN = 32
 _DEPTH = 512
 
 
-def tiled_product(left: Array, right: Array) -> Array:
+def tiled_product(left: HostArray, right: HostArray) -> HostArray:
     """Return ``left @ right``, where the result has at most `MAX_THIN` rows or columns."""
     thin_right = right.shape[1] < left.shape[0]
     large = left if thin_right else right
@@ -26,7 +26,7 @@ def tiled_product(left: Array, right: Array) -> Array:
     return left @ right
 
 
-def _by_rows(large: Array, thin: Array) -> Array:
+def _by_rows(large: HostArray, thin: HostArray) -> HostArray:
     (rows, depth), count = large.shape, thin.shape[1]
     step = UNPACKED_WORK // (depth * count) // 4 * 4
     if not 0 < step < rows:
@@ -40,13 +40,13 @@ def _by_rows(large: Array, thin: Array) -> Array:
     return result
 
 
-def _by_columns(thin: Array, large: Array) -> Array:
+def _by_columns(thin: HostArray, large: HostArray) -> HostArray:
     (count, length), width = thin.shape, large.shape[1]
     depth = min(length, max(_DEPTH, UNPACKED_WORK // (count * width)))
     step = min(width, max(64, UNPACKED_WORK // (count * depth) // 64 * 64))
     whole, thin = width - width % step, np.ascontiguousarray(thin)
 
-    def tiles(matrix: Array) -> Array:
+    def tiles(matrix: HostArray) -> HostArray:
         return matrix[:, :whole].reshape(matrix.shape[0], -1, step).swapaxes(0, 1)
 
     total, part = np.empty((2, count, width), large.dtype)
