@@ -26,8 +26,8 @@ def install(session, *groups):
 
 
 def pytest(session, *arguments):
-    # Two threads keep the threaded paths in use, without workers crowding each other out.
-    threads = {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "1"}
+    # Idle BLAS threads spin against the other workers. Tests of threads ask for `two_threads`.
+    threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
     workers = ["-n", "auto", "--maxprocesses", "4"]
     session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=threads)
 

@@ -2,9 +2,11 @@
 
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import threadpoolctl
 from libraries import GPU, NAMES, family, open_library
 
 os.environ.setdefault("MPLBACKEND", "Agg")
@@ -59,6 +61,16 @@ def xp(request, monkeypatch):
     if name == "torch-native":
         monkeypatch.setattr("anypca._backends.torch.TorchBackend.host_view", lambda self, x: None)
     return library
+
+
+@pytest.fixture
+def two_threads():
+    """Let fits share their work out, however few threads the suite is run with."""
+    with ThreadPoolExecutor(1) as setter:  # A thread that ends, and so keeps no claim on BLAS.
+        before = setter.submit(threadpoolctl.threadpool_limits, 2, "blas").result()
+    yield
+    with before:
+        pass
 
 
 @pytest.fixture(params=["float32", "float64"])

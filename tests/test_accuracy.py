@@ -96,6 +96,7 @@ def test_tall_data_is_read_once(xp):
 
 @pytest.mark.parametrize("shape", [(40_000, 200), (3000, 900), (700, 12_000)])
 @pytest.mark.only("numpy", "torch", "cupy")
+@pytest.mark.usefixtures("two_threads")
 def test_blocked_and_threaded_sizes(xp, shape):
     X = xp(normal(*shape) / np.sqrt(np.arange(1, shape[1] + 1)) + 3, "float32")
     assert_promise(anypca.fit(X, 12), xp.numpy(X), xp)

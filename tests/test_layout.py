@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from reference import normal
 
+import anypca
 from anypca._backends import HOST, Backend
 from anypca._backends.cpu.tiles import tiled_product
 
@@ -57,6 +58,7 @@ def test_only_backends_and_data_ask_which_library(name):
 @pytest.mark.parametrize(
     "shape", [(4099, 700, 5), (7, 2100, 1301), (9, 60_001, 20), (70, 900, 800)]
 )
+@pytest.mark.usefixtures("two_threads")
 def test_large_products_match_matmul(shape, orders):
     rows, depth, columns = shape
     left = np.asarray(normal(rows, depth), order=orders[0])
@@ -80,6 +82,18 @@ def test_stack_iteration_matches_lapack(dtype, count):
     assert_allclose(vectors @ vectors.mT - np.eye(count), 0, atol=tol)
 
 
+@pytest.mark.parametrize("options", [{}, {"solver": "krylov", "scale": True}], ids=str)
+def test_a_call_enters_the_guard_once(monkeypatch, options):
+    X, entries, guard = normal(300, 40), [], HOST.guard
+    model = anypca.fit(X, 3, **options)
+    monkeypatch.setattr(HOST, "guard", lambda *size: entries.append(1) or guard(*size))
+    calls = [lambda x: anypca.fit(x, 3, **options), lambda x: anypca.fit(x[None], 3, **options)]
+    for call in [*calls, model.transform, model.score_samples, model.cos2]:
+        entries.clear()
+        call(X)
+        assert len(entries) == 1
+
+
 def test_import_loads_no_framework():
     code = "import sys, anypca; anypca.fit([[0.0], [1.0]]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
@@ -87,6 +101,7 @@ def test_import_loads_no_framework():
 
 
 @pytest.mark.parametrize("width", [5, 100, 800])
+@pytest.mark.usefixtures("two_threads")
 def test_primitives_match_their_standard_versions(xp, width):
     from anypca._backends import backend_of
 

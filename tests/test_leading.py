@@ -25,6 +25,7 @@ def one_hot_variances(sizes, value):
 
 @pytest.mark.only("numpy", "torch-native", "torch-cuda", "cupy")
 @pytest.mark.parametrize(("seed", "count"), [(0, 3), (1, 1), (2, 12)])
+@pytest.mark.usefixtures("two_threads")
 def test_one_class_is_a_row_larger_than_the_rest(xp, seed, count):
     sizes = np.where(np.arange(1500) == 500, 701, 700)
     model = anypca.fit(xp.convert_sparse(one_hot(sizes)), count, solver="krylov", seed=seed)

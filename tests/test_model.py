@@ -59,6 +59,7 @@ def test_scores_that_float16_cannot_hold_are_refused(xp, rows):
 @pytest.mark.parametrize("rows", [1, 300, 30_000])
 @pytest.mark.parametrize(("scale", "whiten"), [(False, False), (True, True), (True, "zca")])
 @pytest.mark.parametrize("offset", [0, 1e3])
+@pytest.mark.usefixtures("two_threads")
 def test_transform(xp, dtype, rows, scale, whiten, offset):
     X = xp.numpy(xp(decaying(30_000, 8) + offset, dtype))
     model = anypca.fit(xp(X), 3, scale=scale, whiten=whiten)
@@ -189,6 +190,7 @@ def test_global_random_state_is_untouched():
     ("shape", "solver"),
     [((9, 5), "auto"), ((9000, 40), "auto"), ((40, 900), "auto"), ((90, 40), "krylov")],
 )
+@pytest.mark.usefixtures("two_threads")
 def test_a_bad_cell_is_located(xp, dtype, bad, word, shape, solver):
     X = normal(*shape)
     model = anypca.fit(xp(X, dtype), 2)

@@ -22,6 +22,7 @@ def fit_large(seed):
     return anypca.fit(decaying(30_000, 60, seed=seed), 3)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_concurrent_fits(xp):
     problems = [decaying(*shape) for shape in [(30_000, 60), (60, 9000), (50, 5), (800, 750)]]
     expected, before = [anypca.fit(X, 3) for X in problems], thread_counts()
@@ -73,6 +74,7 @@ def test_torch_precision_survives_threads_and_errors(xp):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="fork is safe on Linux only")
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.usefixtures("two_threads")
 def test_after_fork_and_in_joblib_workers():
     expected = fit_large(1)
     with multiprocessing.get_context("fork").Pool(1) as pool:

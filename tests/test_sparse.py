@@ -73,6 +73,7 @@ def test_a_bad_cell_is_located(xp):
         anypca.fit(sparse(xp, X), 2)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_a_large_matrix_is_not_densified():
     rng = np.random.default_rng(0)
     places = (rng.integers(100_000, size=300_000), rng.zipf(1.3, 300_000) % 30_000)

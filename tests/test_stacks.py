@@ -35,6 +35,7 @@ def test_equals_separate_fits(xp):
 
 
 @pytest.mark.parametrize("shape", [(70, 196, 64), (5, 14, 64, 196)])
+@pytest.mark.usefixtures("two_threads")
 def test_a_large_stack_is_fitted_in_pieces(xp, dtype, shape):
     n, d = shape[-2:]
     kinds = [decaying(n, d), normal(n, d), planted(n, d, [3, 1, 1, 1]), decaying(n, d) + 1e4]

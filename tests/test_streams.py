@@ -134,6 +134,7 @@ def test_files(store, monkeypatch, kind, shape, solver):
         assert_allclose(scores, model.transform(X), atol=0.05 if kind == "float16" else 1e-3)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_a_file_is_never_converted_whole(store):
     X = np.random.default_rng(0).integers(0, 256, (400_000, 100), np.uint8)
     stored = store("x", X)

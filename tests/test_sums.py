@@ -31,6 +31,7 @@ def blocks_of_a_gpu(xp, monkeypatch):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("rows", "scale"), [(1_000_000, False), (60_000, True)])
+@pytest.mark.usefixtures("two_threads")
 def test_dense_rows(xp, kind, route, rows, scale):
     order = ORDERS[(KINDS.index(kind) + scale) % 2]
     X, distinct, repeats = repeated(kind, rows, 6, order, "float32")
@@ -65,6 +66,7 @@ def test_many_equal_columns(xp, kind, solver):
 
 
 @pytest.mark.parametrize("route", ["covariance", "krylov", "moments"])
+@pytest.mark.usefixtures("two_threads")
 def test_sparse_rows(xp, dtype, route):
     X, distinct, repeats = repeated(one_hot, 300_000, 60, "sorted", dtype)
     count = 10 if route == "krylov" else 60

@@ -39,7 +39,7 @@ def fit(
     Parameters
     ----------
     X : array of shape (..., n, d), sparse matrix, table, HDF5, zarr or Dask array, or Moments
-        It is never changed. Leading axes are independent problems. Derivatives flow through the fit.
+        It is never changed. Leading axes are independent problems. The fit has derivatives.
     n_components : int, float, "mle", "threshold" or None
         A count; a fraction, for the fewest that explain more than that share of the variance;
         Minka's or Gavish and Donoho's choice; or None for all.

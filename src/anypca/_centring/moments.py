@@ -186,8 +186,8 @@ class Moments:
         refuse_other_width(other.n_features, self.n_features)
         if not self._destination.same_place(other._destination):
             raise TypeError(
-                f"Cannot merge data of {self._destination} with data of {other._destination}. Move the batches "
-                "to one place, or pass device=."
+                f"Cannot merge data of {self._destination} with data of {other._destination}. "
+                "Move the batches to one place, or pass device=."
             )
         if not (self._summed or self._waiting):
             return other

@@ -75,8 +75,8 @@ def over_rows(
     data, backend, destination = opened.data, opened.backend, opened.destination
     if not destination.same_place(owner):
         raise Misplaced(
-            f"The model is for {owner}, but the input is {destination}. Call model.to(like) with an array "
-            "of that kind, or move the input."
+            f"The model is for {owner}, but the input is {destination}. Call model.to(like) "
+            "with an array of that kind, or move the input."
         )
     if not data.ndim:
         raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")

@@ -37,7 +37,8 @@ def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
 
     def holds(eps: float, slack: Array) -> Array:
         sure: Array = promise.trusts_leftover(pairs.leftover, pairs.leftover_error + eps)
-        return (sure | whole) & (slack >= largest * (2 * eps) + pairs.error)
+        error: Array = pairs.error + 2 * eps * largest
+        return (error <= slack) & (sure | whole)
 
     # Most attempts are within the relative part of the promise alone, far above the floor.
     if backend.all(
