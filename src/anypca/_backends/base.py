@@ -190,7 +190,7 @@ class Backend(Place):
     def cross(self, x: Array, other: Array | None = None) -> Array:
         """Return ``x.mT @ x``, or ``x.mT @ other``. Long sums come in the widest float."""
         xp, y, (*leading, rows, _) = self.xp, x if other is None else other, x.shape
-        width = min(x.shape[-1], y.shape[-1])
+        width = max(1, min(x.shape[-1], y.shape[-1]))
         if rows <= RUN:
             return x.mT @ y
         # Short runs are multiplied as stacks, whose products are no larger than `x`.

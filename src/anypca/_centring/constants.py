@@ -32,7 +32,8 @@ def reach_of(source: Source, statistics: Statistics, std: Array) -> Array:
         return std
 
     def far_cells(block: Block) -> tuple[Array]:
-        steps = xp.abs(shifted(backend, block.data, statistics.mean, statistics.unit))
+        cells = shifted(backend, block.data, statistics.origin, statistics.unit)
+        steps = xp.abs(cells - as_row(statistics.offset))
         far = backend.cast(steps > as_row(farthest), backend.wide)
         return (column_sums(backend, block.row_weights(backend, backend.wide), far),)
 

@@ -89,8 +89,9 @@ def completed(backend: Backend, axes: Array, live: Array | None) -> Array:
         phases = (rows[:, None] + 7) ** 2 * xp.sin(columns * columns)
         axes = xp.where(live[..., None], axes, backend.cast(phases - xp.round(phases), axes.dtype))
     # Cholesky QR reads a value, which is free in host memory but makes a device wait.
-    return (
-        orthonormal(backend, axes)
-        if backend.is_plain and axes.ndim == 2
-        else backend.qr(axes.mT).mT
+    if backend.is_plain and axes.ndim == 2:
+        return orthonormal(backend, axes)
+    long = axes.shape[-1] > _QR_ROWS
+    return backend.cast(
+        backend.qr(backend.cast(axes, backend.wide if long else axes.dtype).mT).mT, axes.dtype
     )
