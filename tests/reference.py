@@ -43,7 +43,7 @@ def standardised(X, center=True, scale=False, repeats=None):
         unit = np.abs(centred).max(axis=0)
         squares = repeats @ (centred / np.where(unit > 0, unit, 1)) ** 2
         std, reach = unit * np.sqrt(squares / (repeats.sum() - 1)), grain * np.abs(shares @ X)
-        varies = (std > reach) | (unit > 2 * reach)
+        varies = (std > reach) | (np.ptp(centred, axis=0) > 4 * reach)
         Z = np.where(varies, centred if center else X, 0 if center else shares @ X)
         return Z / np.where(varies, std, 1) * np.sqrt(repeats)[:, None]
     return (centred if center else X) * np.sqrt(repeats)[:, None]

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 #: The most terms that are added one after another, before the sum joins a wider one.
 RUN = 512
-#: A column is constant only if no cell is farther from its mean than this many `Backend.grain`s.
-FARTHEST_GRAINS = 2
+#: A column is constant only if its range is within this many `Backend.grain`s.
+WIDEST_GRAINS = 4
 
 
 class Precision(NamedTuple):

@@ -31,7 +31,8 @@ class BlockCentring:
         self.backend, self.dtype, self.unit = backend, dtype, statistics.unit
         self.factor, zero = backend.cast(factor * xp.ones_like(mean), dtype), xp.zeros_like(mean)
         self.implicit = self.unit is None and not center
-        if self.unit is None and center and may_read:
+        # The digits that this costs are made up, where they matter, only by a wider float.
+        if self.unit is None and center and may_read and backend.wide != xp.float32:
             self.implicit = backend.all(
                 xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET
             )

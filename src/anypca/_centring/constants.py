@@ -1,44 +1,53 @@
 """Finds the columns that vary only by rounding, which scaling must not blow up."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
-from anypca._accuracy import FARTHEST_GRAINS
+from anypca._accuracy import WIDEST_GRAINS
 from anypca._backends import Array, as_row
 from anypca._centring.statistics import Statistics
 from anypca._data.base import Block, Source, Walk
 from anypca._data.cells import shifted
-from anypca._data.sums import column_sums
 
 
 def only_rounding(source: Source, statistics: Statistics, std: Array) -> Array:
-    """Tell which columns have a deviation, and every cell, within a few units of the last place."""
+    """Tell which columns have a deviation, and a range, of a few units in their last place."""
     grain = _grain(source, statistics)
     suspect = (std > 0) & (std <= grain)
-    reach = reach_of(source, statistics, std) if source.has_rows else statistics.reach
-    return suspect if reach is None else suspect & (reach <= FARTHEST_GRAINS * grain)
+    low, high = statistics.low, statistics.high
+    if source.has_rows:
+        low, high = extremes(source, statistics, std)
+    return (
+        suspect if low is None or high is None else suspect & (high - low <= WIDEST_GRAINS * grain)
+    )
 
 
-def reach_of(source: Source, statistics: Statistics, std: Array) -> Array:
-    """Return a distance that some cell of each column reaches, exact enough to judge rounding.
+def extremes(source: Source, statistics: Statistics, std: Array) -> tuple[Array, Array]:
+    """Return each column's lowest and highest cell, or inner bounds where those settle the matter.
 
     Among many rows one real step has a small deviation too, so doubtful columns take a pass.
     """
-    backend, xp, farthest = (
-        source.backend,
-        source.backend.xp,
-        FARTHEST_GRAINS * _grain(source, statistics),
-    )
-    if not (source.traced or bool(xp.any((std > 0) & (std <= farthest)))):
-        return std
+    backend, xp, mean = source.backend, source.backend.xp, statistics.mean
+    doubtful = (std > 0) & (2 * std <= WIDEST_GRAINS * _grain(source, statistics))
+    if not (source.traced or bool(xp.any(doubtful))):
+        return mean - std, mean + std
 
-    def far_cells(block: Block) -> tuple[Array]:
-        cells = shifted(backend, block.data, statistics.origin, statistics.unit)
-        steps = xp.abs(cells - as_row(statistics.offset))
-        far = backend.cast(steps > as_row(farthest), backend.wide)
-        return (column_sums(backend, block.row_weights(backend, backend.wide), far),)
+    def of_block(block: Block) -> tuple[Array, Array]:
+        cells = shifted(backend, block.data, xp.zeros_like(mean), statistics.unit)
+        counted = ~xp.isnan(cells) & (block.row_weights(backend, backend.wide)[:, None] > 0)
+        cells = xp.where(counted, cells, as_row(mean))
+        return xp.min(cells, axis=-2), xp.max(cells, axis=-2)
 
-    (far,) = source.sum(far_cells, Walk(backend.wide, dense=True))
-    return xp.where(far > 0, 2 * farthest, std)
+    def visit(blocks: Iterable[Block]) -> list[Array]:
+        low = high = mean
+        for block in blocks:
+            least, greatest = of_block(block)
+            low, high = xp.minimum(low, least), xp.maximum(high, greatest)
+        return [low, high]
+
+    bounds = xp.stack(source.fold(visit, Walk(backend.wide, dense=True)))
+    return xp.min(bounds, axis=0), xp.max(bounds, axis=0)
 
 
 def _grain(source: Source, statistics: Statistics) -> Array:

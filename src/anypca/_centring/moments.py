@@ -8,7 +8,7 @@ import numpy as np
 
 from anypca import _pickles
 from anypca._backends import Array, Backend, backend_at, backend_of
-from anypca._centring.constants import reach_of
+from anypca._centring.constants import extremes
 from anypca._centring.measure import Request, measure
 from anypca._centring.statistics import Statistics
 from anypca._data import as_source
@@ -25,7 +25,7 @@ from anypca._options import check_choice, refuse_newer
 MAX_SQUARE = 16_384
 _MAX_WAITING = 256
 _STATE_VERSION = 1
-_SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "reach")
+_SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "low", "high")
 
 
 def _small_batch(width: int) -> int:
@@ -250,7 +250,8 @@ def _measure(source: Source, gaps: bool) -> Statistics | None:
     request = Request(source.backend.wide, scatter=True, gaps=gaps, each_column=True, final=True)
     sums = measure(source, request)
     std = source.backend.xp.sqrt(source.backend.xp.abs(sums.squares) / sums.count.weight)
-    return replace(sums, reach=reach_of(source, sums, std))
+    low, high = extremes(source, sums, std)
+    return replace(sums, low=low, high=high)
 
 
 def moments_of(

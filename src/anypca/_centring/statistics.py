@@ -28,8 +28,9 @@ class Statistics:
     #: With M the observed mask and Z the centred data, ``Z.T @ M`` and ``M.T @ M``. They say how
     #: `scatter` changes when the mean moves, which lets one pass fill gaps with the final mean.
     links: tuple[Array, Array] | None = None
-    #: A distance from the mean that some cell of each column reaches, if the rows are gone.
-    reach: Array | None = None
+    #: Values that each column's cells reach below and above, kept for when the rows are gone.
+    low: Array | None = None
+    high: Array | None = None
 
     @property
     def backend(self) -> Backend:
@@ -71,7 +72,8 @@ class Statistics:
             squares=self.squares * ratio * ratio,
             scatter=None if self.scatter is None else self.scatter * ratio[:, None] * ratio,
             unit=unit,
-            reach=None if self.reach is None else self.reach * ratio,
+            low=None if self.low is None else self.low * ratio,
+            high=None if self.high is None else self.high * ratio,
             links=self.links and (self.links[0] * ratio[:, None], self.links[1]),
         )
 
@@ -86,7 +88,9 @@ class Statistics:
 
         arrays = (self.origin, self.offset, self.squares, self.scatter, self.unit, self.present)
         links = self.links and (taken(self.links[0]), taken(self.links[1]))
-        return Statistics(self.count, *map(taken, arrays), links=links, reach=taken(self.reach))  # type: ignore[misc]
+        return Statistics(
+            self.count, *map(taken, arrays), links=links, low=taken(self.low), high=taken(self.high)
+        )  # type: ignore[misc]
 
     def observed(self) -> Array:
         """Return each column's weight of observed cells."""
@@ -111,8 +115,13 @@ class Statistics:
             unit=self.unit,
             present=None if self.present is None and other.present is None else present,
         )
-        if self.reach is not None and other.reach is not None:
-            merged.reach = xp.maximum(xp.maximum(self.reach, other.reach), xp.abs(gap) / 2)
+        if self.low is not None and other.low is not None:
+
+            def further(pick: Any, ours: Any, others: Any) -> Array:
+                return xp.where(mine > 0, xp.where(theirs > 0, pick(ours, others), ours), others)
+
+            merged.low = further(xp.minimum, self.low, other.low)
+            merged.high = further(xp.maximum, self.high, other.high)
         if self.scatter is None or other.scatter is None:
             return merged
         if merged.present is None:
