@@ -188,7 +188,7 @@ class _LiveData:
             cells = xp.where(seen, cells, self._offset)
         if options.scale:  # What a constant column holds beside its mean is rounding.
             cells = cells - backend.detach(cells) * as_row(backend.cast(~varies, dtype))
-        self.cells = cells
+        self.cells, self.only_cells_vary = cells, weights is None and not options.scale
         self._variance: Array | None = None
         self.factor = 1 / point.unit
         if options.scale:
@@ -223,11 +223,14 @@ class _LiveData:
             squares = squares + self._scaled_mean() ** 2 * self.correction
         return self.point.backend.xp.sum(squares, axis=-1, keepdims=True)
 
-    def apply(self, axes: Array) -> Array:
-        """Return ``axes @ C``. Centring the scores centres both sides."""
-        scores = (axes * as_row(self.factor)) @ self.cells.mT
-        scores = (scores - scores @ self.shares.mT) * self.shares
-        product = (scores @ self.cells) * as_row(self.factor)
+    def _weighed(self, scores: Array) -> Array:
+        return (scores - scores @ self.shares.mT) * self.shares
+
+    def apply(self, axes: Array, order: int) -> Array:
+        """Return an array with the derivatives of ``axes @ C``. Centred scores centre both sides."""
+        backend, factor = self.point.backend, as_row(self.factor)
+        once = order == 1 and self.only_cells_vary
+        product = backend.scatter_product(axes * factor, self.cells, self._weighed, once) * factor
         if not self.center:
             mean = self._scaled_mean()[..., None, :]
             product = product + (axes @ mean.mT) * mean
@@ -240,7 +243,7 @@ def _of_eigenpairs(
     backend, xp, zero, sizes = point.backend, point.backend.xp, point.zero, point.sizes
     identity, basis = backend.eye(sizes.shape[-1], point.dtype), point.live_axes
     for step in range(order):
-        product = data.apply(basis)
+        product = data.apply(basis, order)
         # The change of H = VᵀC V is stationary in V, so it is right to one order more than V.
         change = product @ basis.mT
         if step + 1 < order or "components" in needed or "basis" in needed:

@@ -163,6 +163,15 @@ class Backend(Place):
         """
         return function(zeros)
 
+    def scatter_product(
+        self, axes: Array, cells: Array, weigh: Callable[[Array], Array], once: bool
+    ) -> Array:
+        """Return ``weigh(axes @ cells.mT) @ cells``, for a symmetric linear `weigh`.
+
+        With `once`, only its first derivative for `cells` is wanted, and not its value.
+        """
+        return weigh(axes @ cells.mT) @ cells
+
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         """Let a class pass through the library's function transforms."""
 

@@ -150,6 +150,11 @@ class TorchBackend(Backend):
         traced = self.is_traced(zeros)
         return function(zeros) if traced else torch_autograd.symmetric_map(function, zeros, True)
 
+    def scatter_product(self, axes: Native, cells: Native, weigh: Any, once: bool) -> Native:
+        if once:
+            return torch_autograd.scatter_product(axes, cells, weigh)
+        return super().scatter_product(axes, cells, weigh, once)
+
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
         if not torch.compiler.is_compiling():
             with _registering:

@@ -1,4 +1,4 @@
-"""Torch's custom functions. They hold no mathematics: they say when the derivative rule runs."""
+"""Torch's custom functions. They say when the derivative rule runs, and spare it work."""
 
 from typing import Any
 
@@ -57,5 +57,22 @@ class SymmetricMap(torch.autograd.Function):
         return symmetric_map(ctx.function, tangent, False)
 
 
+class ScatterProduct(torch.autograd.Function):
+    """Zeros with the derivative of `Backend.scatter_product`, in one large array and not three."""
+
+    @staticmethod
+    def forward(ctx: Any, axes: torch.Tensor, cells: torch.Tensor, weigh: Any) -> Any:
+        ctx.weigh = weigh
+        ctx.save_for_backward(axes, cells)
+        return torch.zeros_like(axes)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        axes, cells = ctx.saved_tensors
+        scores = ctx.weigh(torch.cat([gradient, axes], -2) @ cells.mT)
+        return None, scores.mT @ torch.cat([axes, gradient], -2), None
+
+
+scatter_product: Any = ScatterProduct.apply
 deferred: Any = Deferred.apply
 symmetric_map: Any = SymmetricMap.apply
