@@ -28,8 +28,10 @@ class Device:
         pass
 
     def describe(self):
-        threads = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
-        return f"{platform.machine()} CPU, {threads} threads, NumPy {np.__version__}"
+        pools = threadpoolctl.threadpool_info()
+        threads = max(pool["num_threads"] for pool in pools)
+        kernels = ", ".join({pool["architecture"] for pool in pools if "architecture" in pool})
+        return f"{platform.machine()} CPU, {threads} threads, {kernels}, NumPy {np.__version__}"
 
     def peak_bytes(self, call):
         tracemalloc.start()

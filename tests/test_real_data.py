@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.io
 from numpy.testing import assert_allclose
+from reference import assert_promise
 
 import anypca
 
@@ -88,6 +89,20 @@ def test_single_cell_counts(xp, data):
     counts = scipy.io.mmread(data / "chr21_counts.mtx.gz", spmatrix=False).T.astype(float)
     model = anypca.fit(xp.convert_sparse(counts), 3)
     close(xp, model.explained_variance, [38.58403093, 8.32735082, 3.19589333])
+
+
+@pytest.mark.only("numpy", "torch", "cupy")
+@pytest.mark.parametrize(("name", "count"), [("secom", 20), ("mnist", 50), ("10x", 20)])
+def test_the_promise_on_the_default_path(xp, dtype, data, secom, name, count):
+    if name == "10x":
+        counts = scipy.io.mmread(data / "chr21_counts.mtx.gz", spmatrix=False).T.astype(dtype)
+        given, X = xp.convert_sparse(counts), counts.toarray()
+    else:
+        X = np.where(np.isnan(secom), np.nanmean(secom, axis=0), secom)
+        if name == "mnist":
+            X = np.loadtxt(data / "mnist_5k.csv.gz", np.uint8, delimiter=",")[:, :784]
+        given, X = xp(X, dtype), X.astype(dtype)
+    assert_promise(anypca.fit(given, count), X, xp)
 
 
 def test_decathlon(data):

@@ -224,10 +224,11 @@ class _LiveData:
         return self.point.backend.xp.sum(squares, axis=-1, keepdims=True)
 
     def _weighed(self, scores: Array) -> Array:
+        # Centring the scores centres both sides of the product.
         return (scores - scores @ self.shares.mT) * self.shares
 
     def apply(self, axes: Array, order: int) -> Array:
-        """Return an array with the derivatives of ``axes @ C``. Centred scores centre both sides."""
+        """Return an array with the derivatives of ``axes @ C``."""
         backend, factor = self.point.backend, as_row(self.factor)
         once = order == 1 and self.only_cells_vary
         product = backend.scatter_product(axes * factor, self.cells, self._weighed, once) * factor
