@@ -111,6 +111,36 @@ def test_without_a_derivative_only_real_gaps_are_divided_by(xp, dtype, values, s
 
 
 @pytest.mark.only("torch")
+@pytest.mark.parametrize("first", [1, 1e5])
+def test_a_gradient_along_the_kept_axes(xp, dtype, first):
+    X, gradients = normal(300, 50) * np.where(np.arange(50), 1, first), []
+    for solver in ("krylov", "svd"):
+        x = xp(X, dtype).requires_grad_()
+        model = anypca.fit(x, 3, solver=solver)
+        (model.transform(x).pow(2).sum() + model.components.pow(2).sum()).backward()
+        gradients.append(x.grad)
+    assert (gradients[0] - gradients[1]).norm() < 1e-3 * gradients[1].norm()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("solver", ["auto", "krylov"])
+def test_with_checkpointing_and_reused_weights(xp, solver):
+    torch, x = pytest.importorskip("torch"), xp(normal(20, 6)).requires_grad_()
+    weights = xp(np.arange(1.0, 21))
+
+    def cubes(x):
+        return anypca.fit(x, 2, sample_weight=weights, solver=solver).transform(x).pow(3).sum()
+
+    expected, later = torch.autograd.grad(cubes(x), x), cubes(x)
+    repeated = pytest.importorskip("torch.utils.checkpoint").checkpoint(
+        cubes, x, use_reentrant=False
+    )
+    torch.testing.assert_close(torch.autograd.grad(repeated, x), expected)
+    weights.copy_(weights.flip(0))
+    torch.testing.assert_close(torch.autograd.grad(later, x), expected)
+
+
+@pytest.mark.only("torch")
 def test_a_third_derivative_is_nan_and_not_wrong(xp):
     torch, x = pytest.importorskip("torch"), xp(normal(9, 4)).requires_grad_()
     value = anypca.fit(x, 2).components[0, 0]

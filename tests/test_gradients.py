@@ -80,7 +80,7 @@ def test_without_a_derivative_the_gradient_is_bounded(xp, dtype, X, options):
     model = anypca.fit(x, 2, **options)
     parts = (model.transform(x) ** 3, model.components**3, model.singular_values)
     sum(part.sum() for part in parts).backward()
-    assert x.grad.abs().max() < 1e3
+    assert x.grad.abs().max() < 100  # Dividing by a gap of rounding would give 1e6 or more.
 
 
 @pytest.mark.parametrize("shape", [(300, 80), (60, 200), (2000, 300)])
@@ -125,6 +125,12 @@ def test_mixed_precision_keeps_the_promise_and_the_settings(xp, dtype, tracked):
         atol=1e-4,
         rtol=1e-4 if dtype == torch.float32 else 1e-2,
     )
+
+
+@pytest.mark.parametrize("shape", [(20, 6), (5, 60), (2, 9, 4)])
+def test_small_bfloat16(xp, shape):
+    x = xp(normal(*shape)).bfloat16()
+    torch.testing.assert_close(*(anypca.fit(each, 2).deviations for each in (x, x.float())))
 
 
 def loss(x):

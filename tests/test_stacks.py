@@ -59,8 +59,9 @@ def test_repeated_rows_leave_no_false_component(xp, seed):
     assert_promise(one_of(anypca.fit(xp(X[None]), 6), 0), X, xp)
 
 
-def test_an_empty_stack(xp):
-    assert anypca.fit(xp(np.zeros((0, 5, 4))), 2).components.shape == (0, 2, 4)
+@pytest.mark.parametrize("solver", ["auto", "krylov"])
+def test_an_empty_stack(xp, solver):
+    assert anypca.fit(xp(np.zeros((0, 5, 4))), 2, solver=solver).components.shape == (0, 2, 4)
 
 
 def test_zca_is_white_and_nearest_to_the_data(xp):

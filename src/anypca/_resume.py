@@ -25,8 +25,7 @@ class FittedRows:
     def __init__(self, X: Any, opened: Input, weights: Any, model: PCAModel) -> None:
         self.model = model
         self.recall, self.is_copy = recaller(X, opened, MAX_COPIED)
-        weights = checked_weights(HOST, in_row_order(weights, opened.index), opened.shape[0])
-        self.weights = None if weights is None else weights * 1
+        self.weights = checked_weights(HOST, in_row_order(weights, opened.index), opened.shape[0])
 
     @classmethod
     def of(cls, X: Any, opened: Input, weights: Any, model: PCAModel) -> "FittedRows | None":

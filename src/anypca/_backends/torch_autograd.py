@@ -23,9 +23,10 @@ class Deferred(torch.autograd.Function):
             name: each for name, each in zip(ctx.names, gradients, strict=True) if each is not None
         }
         needs, again = ctx.needs_input_grad[2:], torch.is_grad_enabled()
-        with torch.enable_grad(), FULL_PRECISION.held(ctx.saved_tensors[0].device):
+        saved = ctx.saved_tensors  # Under checkpointing they can be read only once.
+        with torch.enable_grad(), FULL_PRECISION.held(saved[0].device):
             # A view of its own keeps the rows' derivative apart from that of weights made of them.
-            inputs: list[Any] = [x if x is None else x.view_as(x) for x in ctx.saved_tensors]
+            inputs: list[Any] = [x if x is None else x.view_as(x) for x in saved]
             zeros = ctx.increments(2 if again else 1, used, *inputs)
             names = [name for name in used if zeros[name].requires_grad]
             wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]

@@ -99,7 +99,7 @@ class DenseSource(Resident):
         length, width = self.shape[walk.axis], self.shape[1 - walk.axis]
         # A compiler cuts up the work itself, and `matrices` cuts up a stack.
         if self.traced or self.stack or self.cells <= _ONE_BLOCK:
-            whole = self.block(self.data, slice(0, length), walk.axis)
+            whole = self.block(self.data[...], slice(0, length), walk.axis)
             return self.share_out(visit, [[whole]], walk, blas=False)
         workers = self.workers(length * width, walk)
         shares = max(1, workers)

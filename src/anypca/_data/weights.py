@@ -90,7 +90,7 @@ def on_host(weights: Any) -> Any:
 
 
 def checked_weights(backend: Backend, weights: Any, rows: int) -> Array | None:
-    """Return the weights beside the data, in the widest float."""
+    """Return a copy of the weights beside the data, in the widest float."""
     if weights is None:
         return None
     owner = backend_of(weights)
@@ -113,7 +113,7 @@ def checked_weights(backend: Backend, weights: Any, rows: int) -> Array | None:
             f"{'a missing or masked weight (NaN)' if math.isnan(value) else value}. "
             "Give a row the weight 0 to leave it out."
         )
-    return backend.cast(backend.adopt(weights, owner), backend.wide)
+    return backend.cast(backend.adopt(weights, owner), backend.wide) * 1
 
 
 def count_of(backend: Backend, weights: Array | None, rows: int, readable: bool = True) -> Count:

@@ -27,7 +27,8 @@ class Complement(NamedTuple):
         with backend.guard(self.centred.source.cells):
             sizes = xp.max(xp.abs(residuals), axis=1, keepdims=True)
             wanted = without(backend.cast(residuals * safe_inverse(xp, sizes), dtype), axes)
-            wanted = xp.where(self.values[:, None] > 0, wanted, 0.0)
+            # What is left of a row that lay along the axes is rounding, and lies along them too.
+            wanted = xp.where(self.values[:, None] > 0, without(wanted, axes), 0.0)
             least_gap = backend.cast(2 * promise.relative * self.values, dtype)
             for _ in range(_MAX_TIES):
                 solution, tied = self._iterate(wanted, axes, least_gap, promise.relative / 10)
@@ -56,7 +57,8 @@ class Complement(NamedTuple):
             flat = going & (curvature <= least_gap * backend.dots(direction, direction, -1))
             tied, going = xp.where(flat[:, None], direction, tied), going & ~flat
             step = xp.where(going, squares * safe_inverse(xp, curvature), 0.0)[:, None]
-            solution, residual = solution + step * direction, residual - step * product
+            solution = solution + step * direction
+            residual = without(residual - step * product, axes)
             previous, squares = squares, backend.dots(residual, residual, -1)
             going = going & (squares > enough)
             ratio = xp.where(going, squares * safe_inverse(xp, previous), 0.0)

@@ -141,7 +141,7 @@ def _plan(problem: Problem, asked: str) -> Plan:
         direct = "gram" if n < d else "covariance"
         if asked in ("auto", "krylov", "randomized"):
             solver, reason = direct, "traced code cannot iterate, so it takes a direct solver"
-    attempts = _attempts(problem, solver)
+    attempts = _attempts(problem, solver if problem.matrices else "svd")
     if solver == "krylov" and direct is not None:
         attempts += _attempts(problem, direct)
     if problem.traced:  # No verdict can be read, so this must be an attempt that cannot fail.
