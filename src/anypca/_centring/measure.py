@@ -103,7 +103,10 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
     sample = backend.cast(source.data[..., ::step, :], dtype)
     if unit is not None:
         sample = sample / as_row(backend.cast(unit, dtype))
-    if request.gaps or source.weights is not None:
+    # Unequal weights can put the mean far from a plain sample's, which costs another sweep.
+    all_count = source.weights is None or (not source.traced and source.count.rows == rows)
+    even = backend.full((sample.shape[-2],), 1 / sample.shape[-2], dtype)
+    if request.gaps or not all_count:
         counted = xp.isfinite(sample)
         shares = backend.cast(counted, backend.wide)
         if source.weights is not None:
@@ -118,10 +121,10 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
     else:
         anchor = sample[..., 0, :]
         steps = sample - as_row(anchor)
-        mean = backend.full((sample.shape[-2],), 1 / sample.shape[-2], dtype) @ steps
+        mean = even @ steps
     if request.scatter and rows > RUN:
         # Equal columns would round alike, and a contrast of many would add their errors up.
-        spread = xp.mean(xp.abs(steps - as_row(mean)), axis=-2)
+        spread = even @ xp.abs(steps - as_row(mean))
         mean = mean + _JITTER * xp.sin(backend.cast(backend.arange(width), dtype)) * spread
     return anchor + mean
 

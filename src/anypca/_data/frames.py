@@ -50,19 +50,20 @@ def labels_of(table: Any) -> Labels:
     if not nw.dependencies.is_pandas_dataframe(table):
         return Labels(getattr(table, "column_names", table.columns))
     index = table.columns
-    levels = (_described(index.get_level_values(at)) for at in range(index.nlevels))
-    return Labels.of(index.tolist(), levels if index.nlevels > 1 else [_described(index)])
+    levels = map(index.get_level_values, range(index.nlevels)) if index.nlevels > 1 else [index]
+    return Labels.of(index.tolist(), map(_described, levels))
 
 
 def _described(index: Any) -> Level:
-    if index.dtype.name == "category":
+    dtype = index.dtype
+    if hasattr(dtype, "categories"):
         return Level(index.name, "category", None, tuple(index.categories.tolist()), index.ordered)
-    frequency = index.freqstr if index.dtype.kind in "mM" and hasattr(index, "freqstr") else None
-    return Level(index.name, str(index.dtype), frequency)
+    frequency = getattr(index, "freqstr", None) if dtype.kind in "mM" else None
+    return Level(index.name, str(dtype), frequency)
 
 
 def _pandas_index(labels: Sequence[Hashable]) -> Any:
-    pd, levels = importlib.import_module("pandas"), getattr(labels, "levels", ())
+    pd, levels = nw.dependencies.get_pandas(), getattr(labels, "levels", ())
 
     def rebuilt(values: Sequence[Hashable], level: Level) -> Any:
         if level.categories is not None:

@@ -115,7 +115,8 @@ def _as_numpy(X: Any) -> Any:
 
 
 def column_labels(table: Any) -> Names:
-    return tuple(getattr(table, "column_names", table.columns))
+    labels = table.column_names if is_a(table, "pyarrow", "Table") else table.columns
+    return tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
 
 
 def is_plain_matrix(X: Any) -> bool:

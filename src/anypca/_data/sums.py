@@ -10,18 +10,21 @@ from anypca._data.cells import Sparse, mapped
 
 #: Multiplications in one call of a sparse product: a fraction of a second.
 _PANEL_WORK = 2e7
+#: So many equal float64 terms leave a mean right to 2e-13 of the spread, which is under the floor.
+_FLOAT64_RUN = 8 * RUN
 
 
 def _in_runs(
     backend: Backend, reduce: Callable[[Array, Array], Array], left: Array, x: Array
 ) -> Array:
-    """Apply a sum over rows to `RUN` of them at a time, and add up in the widest float."""
+    """Apply a sum over rows to a run of them at a time, and add up in the widest float."""
     xp, rows = backend.xp, x.shape[-2]
-    if rows <= RUN:
+    run = RUN if x.dtype == xp.float32 else _FLOAT64_RUN
+    if rows <= run:
         return backend.cast(reduce(left, x), backend.wide)
-    whole = rows - rows % RUN
+    whole = rows - rows % run
     runs = [
-        xp.reshape(each[..., :whole, :], (*each.shape[:-2], whole // RUN, RUN, each.shape[-1]))
+        xp.reshape(each[..., :whole, :], (*each.shape[:-2], whole // run, run, each.shape[-1]))
         for each in (left, x)
     ]
     total = xp.sum(reduce(*runs), axis=-2, dtype=backend.wide)

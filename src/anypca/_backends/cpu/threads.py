@@ -41,8 +41,8 @@ class Cores(Threads):
         return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
 
     @cached_property
-    def _no_libraries(self) -> Any:
-        return ThreadpoolController().select(prefix=[])
+    def _no_limit(self) -> Any:
+        return ThreadpoolController().select(prefix=[]).limit()
 
     @cached_property
     def kernels(self) -> str | None:
@@ -87,7 +87,7 @@ class Cores(Threads):
         From version 3.8, threadpoolctl ignores all threads but the one that last set a limit, until
         that one leaves its outermost ``with``. The empty one here keeps us from being that thread.
         """
-        with self._no_libraries.limit():
+        with self._no_limit:
             for library, threads in counts.items():
                 library.set_num_threads(threads)
         return [library for library, threads in counts.items() if library.num_threads == threads]
