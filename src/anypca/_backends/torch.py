@@ -139,7 +139,7 @@ class TorchBackend(Backend):
     ) -> dict[str, Native]:
         if self._needs_plain_calls(x) or (weights is not None and self._needs_plain_calls(weights)):
             return super().with_derivatives(arrays, increments, x, weights)
-        # Most passes want first derivatives of a few arrays, at a third of the work.
+        # Most passes want first derivatives of a few arrays, which is far less work.
         return dict(
             zip(arrays, torch_autograd.deferred(arrays, increments, x, weights), strict=True)
         )
