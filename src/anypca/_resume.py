@@ -5,7 +5,6 @@ copied, and large data is found again if its owner still has it. It is never kep
 """
 
 import math
-from dataclasses import replace
 from typing import Any, NoReturn
 
 from anypca._backends import HOST, MB, backend_of
@@ -67,16 +66,15 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
             for name in names
         )
         unit = 1.0 if statistics.unit is None else statistics.unit
-        statistics = replace(statistics, offset=statistics.origin + statistics.offset)
         axes, tol = (
             axes * (unit / scale),
             4 * backend.precision(backend.wide).relative + 2e-4 * moments._is_float32,
         )
         squares = xp.sum(axes @ statistics.matrix * axes, axis=1)
         if not model.centered:
-            squares = squares + statistics.count.weight * (axes @ statistics.offset) ** 2
+            squares = squares + statistics.count.weight * (axes @ statistics.mean) ** 2
         spread = xp.sqrt(xp.abs(squares) / statistics.count.dof)
-        same_mean = xp.abs(statistics.offset * unit - mean) <= tol * (std + xp.abs(mean))
+        same_mean = xp.abs(statistics.mean * unit - mean) <= tol * (std + xp.abs(mean))
         std_now = xp.sqrt(xp.abs(statistics.squares) / statistics.count.dof) * unit
         same_mean = same_mean & (
             xp.abs(std_now - std) <= tol * (std + xp.where(std > 0, 0.0, xp.abs(mean)))

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from anypca._backends import Array, Backend, backend_of
-from anypca._data.inputs import Input, open_input
+from anypca._data.inputs import Input, moved, open_input
 
 
 class Live(NamedTuple):
@@ -28,12 +28,7 @@ def opened_apart(X: Any, weights: Any, target: Backend | None) -> tuple[Input, A
             f"sample_weight carries derivatives, so X must be a dense {owner.name} array. Convert "
             "X, or detach the weights."
         )
-    rows = (
-        destination.adopt(opened.data, opened.backend)
-        if opened.backend.name == destination.name
-        else None
-    )
-    rows = destination.adopt(opened.data[...], opened.backend) if rows is None else rows
+    rows = moved(opened, destination)
     live = Live(rows, destination.adopt(weights, owner) if live_weights else None)
     weights = owner.detach(weights) if live_weights else weights
     constant = open_input(

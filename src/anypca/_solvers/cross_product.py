@@ -130,12 +130,8 @@ def _leftover_squares(backend: Backend, matrix: Array, values: Array, vectors: A
 
 def _refined(task: Task, axis: int) -> Eigenpairs:
     """Project the data on the doubtful trailing vectors and solve again among them, repeatedly."""
-    centred, backend, xp, start = (
-        task.centred,
-        task.centred.backend,
-        task.centred.backend.xp,
-        task.start,
-    )
+    centred, start = task.centred, task.start
+    backend, xp = centred.backend, centred.backend.xp
     assert start is not None
     assert start.formed is not None
     (matrix, values, vectors), promise = start.formed, centred.source.promise

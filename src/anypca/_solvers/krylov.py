@@ -39,12 +39,8 @@ def _leftover(products: Products, ritz: Ritz) -> tuple[float, float]:
 
 def deflated_krylov(task: Task) -> Eigenpairs | Failure:
     """Resolve a steep spectrum: set the sure components aside, and solve again without them."""
-    centred, backend, xp, start = (
-        task.centred,
-        task.centred.backend,
-        task.centred.backend.xp,
-        task.start,
-    )
+    centred, start = task.centred, task.start
+    backend, xp = centred.backend, centred.backend.xp
     assert start is not None
     promise, eps, count = (
         centred.source.promise,
