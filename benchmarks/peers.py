@@ -18,6 +18,8 @@ class Peer(NamedTuple):
     fit: Callable  #: takes the module, the data and the count
     #: The direct decomposition that it makes, to pass over it where that would take minutes.
     route: str = ""
+    #: Peers of one ladder come by rising cost, so the first accurate one is the fastest.
+    ladder: str = ""
 
 
 def sklearn_fit(solver, **options):
@@ -73,7 +75,7 @@ def joined_fit(xp, batches, k):
 
 
 def densified_fit(xp, X, k):
-    return plain_fit(xp, X.toarray(), k)
+    return plain_fit(xp, X.toarray() if hasattr(X, "toarray") else X.to_dense(), k)
 
 
 def incremental_fit(module, batches, k):
@@ -101,10 +103,10 @@ NUMPY = {
     ),
     "faiss": Peer("faiss", faiss_fit, "smaller"),
 }
-STEPS = (2, 4, 8, 16, 24, 32)
+STEPS = (2, 4, 6, 8, 12, 16, 24, 32)
 BATCHED = {
     "torch.linalg.svd": Peer("torch", svd_fit, "svd"),
-    **{f"pca_lowrank, {steps} steps": Peer("torch", lowrank_fit(steps)) for steps in STEPS},
+    **{f"pca_lowrank, {n} steps": Peer("torch", lowrank_fit(n), ladder="steps") for n in STEPS},
 }
 TORCH = {
     "torch-pca covariance_eigh": Peer("torch_pca", torch_pca_fit("covariance_eigh"), "covariance"),
@@ -123,8 +125,10 @@ def entrants(library, kind):
         return {"numpy": incremental, "torch": {}}.get(library, joined)
     if kind == "sparse":
         host = {name: NUMPY[name] for name in (DEFAULT, "scikit-learn covariance_eigh")}
-        densified = {"plain eigh": Peer("cupy", densified_fit, "covariance")}
-        return {"numpy": host, "cupy": densified}.get(library, {})
+        densified = {"plain eigh": Peer(library.partition("-")[0], densified_fit, "covariance")}
+        lowrank = {name: peer for name, peer in BATCHED.items() if peer.ladder}
+        gpu = {"cupy": densified, "torch-cuda": densified | lowrank}
+        return {"numpy": host, **gpu}.get(library, {})
     if kind == "stack":
         return {"torch": BATCHED, "torch-cuda": plain | BATCHED, "cupy": plain}.get(library, {})
     gpu = plain | DISPATCHING

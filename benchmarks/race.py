@@ -18,6 +18,8 @@ import anypca
 ACCURATE = 1e-3
 #: A direct peer is not run where its arithmetic alone would take this many times our whole fit.
 HOPELESS = 12
+#: Seconds that a first call may spend on setting up: on the CPU, and on a GPU, which compiles.
+FIRST_CALL = (0.2, 3.0)
 EXTRAS = ("transform", "backward", "estimator")
 
 
@@ -28,10 +30,10 @@ def error_of(variances, truth, device):
 
 def time_peers(library, device, load, shape, data, truth, limit):
     """Return each peer's time and error. Only those that might win are repeated."""
-    results, calls = {}, {}
+    results, calls, climbed = {}, {}, set()
     for name, peer in peers.entrants(library, load.kind).items():
         module = peers.load(peer.module)
-        if module is None or peers.operations(peer, shape) > limit:
+        if module is None or peers.operations(peer, shape) > limit or peer.ladder in climbed:
             continue
         calls[name] = functools.partial(peer.fit, module, data, load.count)
         try:
@@ -40,10 +42,13 @@ def time_peers(library, device, load, shape, data, truth, limit):
             print(f"skipped: {name} raised {type(error).__name__}")
             continue
         results[name] = (seconds, error_of(variances, truth, device))
+        if peer.ladder and results[name][1] <= ACCURATE:
+            climbed.add(peer.ladder)
     for name in sorted(results, key=results.get):
         seconds, error = results[name]
         leader = min((t for t, e in results.values() if e <= ACCURATE), default=math.inf)
-        if name == peers.DEFAULT or seconds < (2 * leader if error <= ACCURATE else 0) + 0.2:
+        enough = (2 * leader if error <= ACCURATE else 0) + FIRST_CALL[device.is_gpu]
+        if name == peers.DEFAULT or seconds < enough:
             results[name] = (min(seconds, best(calls[name], device, 0.5, 2)), error)
     return results
 

@@ -18,9 +18,6 @@ class Device:
     def put(self, X):
         return X
 
-    def put_float64(self, X):
-        return self.put(X).astype("float64")
-
     def get(self, x):
         return np.asarray(x)
 
@@ -43,13 +40,17 @@ class Device:
 
 class Torch(Device):
     def __init__(self, name):
-        self.torch, self.name, self.is_gpu = importlib.import_module("torch"), name, name == "cuda"
+        self.xp = self.torch = importlib.import_module("torch")
+        self.name, self.is_gpu = name, name == "cuda"
 
     def put(self, X):
+        if scipy.sparse.issparse(X):
+            parts = map(self.put, (X.indptr, X.indices, X.data))
+            return self.torch.sparse_csr_tensor(*parts, X.shape, check_invariants=False)
         return self.torch.from_numpy(X).to(self.name)
 
     def put_float64(self, X):
-        return self.put(X).to(self.torch.float64, copy=True)
+        return self.put(X).to_dense().to(self.torch.float64, copy=True)
 
     def get(self, x):
         return x.numpy(force=True)
@@ -75,12 +76,15 @@ class CuPy(Device):
     is_gpu = True
 
     def __init__(self):
-        self.cupy = importlib.import_module("cupy")
+        self.xp = self.cupy = importlib.import_module("cupy")
 
     def put(self, X):
         if scipy.sparse.issparse(X):
             return importlib.import_module("cupyx.scipy.sparse").csr_matrix(X)
         return self.cupy.asarray(X)
+
+    def put_float64(self, X):
+        return (self.put(X).toarray() if scipy.sparse.issparse(X) else self.put(X)).astype(float)
 
     def get(self, x):
         return self.cupy.asnumpy(x)
@@ -120,7 +124,9 @@ def once(call, device=HOST):
 
 def best(call, device=HOST, seconds=1.0, least=3):
     """Return the best time of at least `least` calls, and of as many as fit in `seconds`."""
-    if not device.is_gpu:
+    if device.is_gpu:
+        seconds /= 4  # Its calls are many times shorter.
+    else:
         time.sleep(PAUSE)  # Lets the threads of the previous library stop spinning.
     times = []
     while len(times) < least or (sum(times) < seconds and len(times) < 2000):
@@ -131,9 +137,8 @@ def best(call, device=HOST, seconds=1.0, least=3):
 def ceilings(device):
     """Return float32 operations and bytes read per second, from a large product and a large sum."""
     device, size = (device, 8192) if device.is_gpu else (HOST, 3072)
-    square, tall = (
-        device.put(np.ones(shape, np.float32)) for shape in ((size, size), (2**17, 1024))
-    )
+    square = device.put(np.random.default_rng(0).random((size, size), np.float32))
+    tall = device.put(np.ones((2**17, 1024), np.float32))
     other, row = square + 1, tall[0] + 1
     return 2 * size**3 / best(lambda: square @ other, device), 2**29 / best(
         lambda: tall @ row, device

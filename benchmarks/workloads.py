@@ -2,14 +2,22 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import scipy.io
-import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
+import threadpoolctl
+
+
+def in_parts(make, rows, step, rng):
+    """Make runs of rows on all cores, each from a generator of its own."""
+    spans = [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return list(pool.map(make, spans, rng.spawn(len(spans))))
 
 
 def dense(n, d, dtype="float32", decay=0.5, noise=0.05, seed=0):
@@ -17,23 +25,29 @@ def dense(n, d, dtype="float32", decay=0.5, noise=0.05, seed=0):
     rng, rank = np.random.default_rng(seed), min(300, n, d)
     axes = np.linalg.qr(rng.standard_normal((d, rank)))[0].T
     axes = (axes * np.arange(1.0, rank + 1)[:, None] ** -decay).astype(np.float32)
-    X = rng.standard_normal((n, d), np.float32)
-    X *= noise
-    X += rng.standard_normal((n, rank), np.float32) @ axes
-    X += rng.uniform(0, 2, d).astype(np.float32)
+    X, means = np.empty((n, d), np.float32), rng.uniform(0, 2, d).astype(np.float32)
+
+    def fill(span, rng):
+        rows = rng.standard_normal(dtype=np.float32, out=X[span])
+        rows *= noise
+        rows += rng.standard_normal((len(rows), rank), np.float32) @ axes + means
+
+    with threadpoolctl.threadpool_limits(1):
+        in_parts(fill, n, max(64, 2**22 // d), rng)
     return X.astype(dtype, copy=False)
 
 
-def counts(n, d, fill=0.03, seed=0):
-    """Return log1p of Poisson counts, whose rates come from 40 types of row."""
+def counts(n, d, fill=0.03, kinds=40, seed=0):
+    """Return log1p of Poisson counts, whose rates come from a few `kinds` of row."""
     rng = np.random.default_rng(seed)
-    rates = rng.lognormal(0, 1, d) * rng.lognormal(0, 0.7, (40, d))
+    rates = rng.lognormal(0, 1, d) * rng.lognormal(0, 0.7, (kinds, d))
     rates *= 1.1 * fill / rates.mean()
-    types = np.array_split(rng.integers(40, size=n), max(1, n // 1000))
-    parts = [
-        scipy.sparse.csr_array(np.log1p(rng.poisson(rates[t]), dtype=np.float32)) for t in types
-    ]
-    return scipy.sparse.vstack(parts, format="csr")
+    kind = rng.integers(kinds, size=n)
+
+    def rows(span, rng):
+        return scipy.sparse.csr_array(np.log1p(rng.poisson(rates[kind[span]]), dtype=np.float32))
+
+    return scipy.sparse.vstack(in_parts(rows, n, 1000, rng), format="csr")
 
 
 def secom(folder):
@@ -88,10 +102,8 @@ def true_variances(X, count, device=None):
 
     A `device` with float64 products does the work for data too large for the host's.
     """
-    if X.ndim == 3:
-        return np.array([true_variances(each, count, device) for each in X])
-    n, d = X.shape
-    if scipy.sparse.issparse(X):
+    n, d = X.shape[-2:]
+    if scipy.sparse.issparse(X) and device is None:
         X = X.astype(np.float64)
         mean = X.mean(axis=0)
         scatter = scipy.sparse.linalg.LinearOperator(
@@ -99,7 +111,10 @@ def true_variances(X, count, device=None):
         )
         return np.sort(scipy.sparse.linalg.eigsh(scatter, count, tol=1e-8)[0])[::-1] / (n - 1)
     Z = X.astype(np.float64) if device is None else device.put_float64(X)
-    Z -= Z.mean(0)
-    product = Z.T @ Z if n >= d else Z @ Z.T
-    product = product if device is None else device.get(product)
-    return scipy.linalg.eigvalsh(product)[::-1][:count] / (n - 1)
+    Z -= Z.mean(-2)[..., None, :]
+    product = Z.mT @ Z if n >= d else Z @ Z.mT
+    if device is None or X.ndim > 2:
+        values = np.linalg.eigvalsh(product if device is None else device.get(product))
+    else:
+        values = device.get(device.xp.linalg.eigvalsh(product))
+    return values[..., ::-1][..., :count] / (n - 1)
