@@ -1,5 +1,6 @@
 """`--backend NAME` chooses the array libraries. Tests without the `xp` fixture count as NumPy's."""
 
+import importlib.util
 import os
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import threadpoolctl
-from libraries import GPU, NAMES, family, open_library
+from libraries import GPU, NAMES, family, open_library, tune
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 
@@ -37,7 +38,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         name = getattr(getattr(item, "callspec", None), "params", {}).get("xp", "numpy")
         only = item.get_closest_marker("only")
-        return name in chosen and (only is None or family(name) in only.args or name in only.args)
+        known_as = {family(name), {"torch": "torch-cpu", "cupy": "cupy-gpu"}.get(name, name)}
+        return name in chosen and (only is None or bool(known_as & set(only.args)))
 
     items[:] = filter(wanted, items)
 
@@ -57,9 +59,11 @@ def xp(request, monkeypatch):
     except Exception:
         if name in GPU:
             pytest.skip(f"{name} needs a GPU")
+        if name == "cupy-sim" and importlib.util.find_spec("cupy"):
+            pytest.skip("the real CuPy is installed")
         raise
-    if name == "torch-native":
-        monkeypatch.setattr("anypca._backends.torch.TorchBackend.host_view", lambda self, x: None)
+    if name in ("torch-sim", "torch-cuda"):  # CuPy keeps the plans that these inputs really get.
+        tune(library, monkeypatch, scaled_down=True)
     return library
 
 

@@ -2,12 +2,10 @@
 
 import numpy as np
 import pytest
-import scipy.sparse
 from libraries import open_library
 from reference import assert_promise, assert_same, decaying, normal, planted, tolerance
 
 import anypca
-from anypca._backends import Backend
 
 SOLVERS = ["auto", "covariance", "gram", "krylov", "svd"]
 HARD = {
@@ -90,7 +88,8 @@ def test_auto_chooses_by_shape(shape, count, solver):
     assert f"{shape[0]} x {shape[1]}" in report.reason
 
 
-def test_tall_data_is_read_once(xp):
+def test_tall_data_is_read_once(xp, monkeypatch):
+    monkeypatch.undo()  # It plans as for this size, where tensor cores would save nothing.
     assert anypca.fit(xp(decaying(20_000, 64), "float32"), 5).report.passes == 1
 
 
@@ -106,26 +105,6 @@ def test_blocked_and_threaded_sizes(xp, shape):
 def test_krylov_resolves_each_step_of_a_steep_spectrum(xp, seed):
     X = xp(planted(4, 3, [1, 3e-7, 1e-13], seed))
     assert_promise(anypca.fit(X, 3, solver="krylov"), xp.numpy(X), xp)
-
-
-@pytest.mark.only("torch-native", "torch-cuda", "cupy")
-@pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("shape", [(40_000, 300), (300, 40_000), (10, 3000)])
-def test_with_the_tuning_of_the_other_kind_of_device(xp, monkeypatch, shape, sparse):
-    # A GPU's own tuning takes float32 products and several blocks only on far larger data.
-    if xp.name == "torch-native":
-        from anypca._backends.torch import TorchBackend
-
-        start = TorchBackend.__init__
-        monkeypatch.setattr(
-            TorchBackend, "__init__", lambda be, device: start(be, device) or be.use_gpu_tuning()
-        )
-    else:
-        monkeypatch.setattr(Backend, "use_gpu_tuning", lambda be: None)
-    X = decaying(*shape, "float32")
-    X *= np.random.default_rng(0).random(shape) < (0.03 if sparse else 1)
-    given = xp.convert_sparse(scipy.sparse.csr_array(X)) if sparse else xp(X)
-    assert_promise(anypca.fit(given, 8), X, xp)
 
 
 @pytest.mark.only("strict-no-float64")

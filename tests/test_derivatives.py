@@ -42,26 +42,26 @@ def everything(x, weights=None, **options):
     return model.components, model.transform(x), model.score_samples(x), *spread
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("name", SMOOTH)
 @pytest.mark.parametrize(("X", "count"), [(TIED, 2), (TIED, 3), (WHITE, 4)])
 def test_exact_at_ties(xp, name, X, count):
     check_two_orders(lambda x: SMOOTH[name](x, count), xp(X))
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("name", ["covariance", "zca", "density"])
 def test_exact_beside_ties(xp, name):
     check_two_orders(lambda x: SMOOTH[name](x, 4), xp(WHITE + 1e-8 * normal(9, 4, seed=3)))
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("name", ["covariance", "zca", "rebuilt"])
 def test_exact_with_null_components(xp, name):
     check_two_orders(lambda x: SMOOTH[name](x, 4), xp(normal(4, 6)))
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("shape", [(9, 4), (5, 8), (2, 6, 4)])
 @pytest.mark.parametrize("solver", ["covariance", "gram", "krylov", "svd"])
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_rows_and_weights_to_two_orders(xp, shape, solver, options):
     )
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_weights_alone_and_weights_made_of_the_rows(xp):
     x, gaps = xp(normal(12, 4)), xp(normal(12, 4, seed=1) > 1.2)
     holed = x.masked_fill(gaps, np.nan)
@@ -140,7 +140,7 @@ def test_with_checkpointing_and_reused_weights(xp, solver):
     torch.testing.assert_close(torch.autograd.grad(later, x), expected)
 
 
-@pytest.mark.only("torch")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_a_third_derivative_is_nan_and_not_wrong(xp):
     torch, x = pytest.importorskip("torch"), xp(normal(9, 4)).requires_grad_()
     value = anypca.fit(x, 2).components[0, 0]
@@ -193,7 +193,7 @@ def by_differences(function, step=1e-4):
     return along, (middle, (high - low) / (2 * step), (high - 2 * middle + low) / step**2)
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize(
     ("modes", "compiler"),
     [
@@ -218,7 +218,7 @@ def test_under_torch_transforms(xp, modes, compiler):
     assert_allclose(xp.numpy(function(xp([0.0, 0.0]))), expected[2], rtol=1e-4)
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_with_inductor(xp):
     torch, (along, expected) = pytest.importorskip("torch"), by_differences(loss)
     inputs = [xp(X).requires_grad_(), xp(WEIGHTS).requires_grad_()]

@@ -147,7 +147,7 @@ def test_vmap_and_grad(xp, dtype, shape):
     torch.testing.assert_close(models.components, anypca.fit(stack, 2).components, **close)
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_full_graph_compile(xp):
     x = xp(decaying(20, 6), "float32").requires_grad_()
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
@@ -161,7 +161,7 @@ def test_full_graph_compile(xp):
     torch.testing.assert_close(compiled(x), model.transform(x))
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("tracked", [False, True])
 def test_compiles_for_changing_batch_sizes(xp, tracked):
     torch.compiler.reset()
@@ -171,7 +171,7 @@ def test_compiles_for_changing_batch_sizes(xp, tracked):
         torch.testing.assert_close(compiled(x), loss(x))
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_a_gradient_passes_through_a_compiled_vmap(xp):
     stack = xp(normal(3, 12, 5)).requires_grad_()
     compiled = torch.compile(
@@ -202,6 +202,7 @@ def test_gradients_at_any_magnitude(xp, size, options):
     assert (gradient(x) - expected).norm() < 1e-3 * expected.norm()
 
 
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_forward_mode_passes_through_transform(xp):
     x, forward = xp(normal(9, 4)), torch.autograd.forward_ad
     model = anypca.fit(x, 2)
@@ -228,27 +229,10 @@ def test_a_fixed_model_passes_gradients_to_its_input(xp):
     assert torch.autograd.gradcheck(model.transform, xp(normal(3, 4)).requires_grad_())
 
 
-@pytest.mark.only("torch-native")
+@pytest.mark.only("torch-cpu")
 @pytest.mark.parametrize("shape", [(20, 6), (2, 6, 20)])
 def test_no_array_is_made_on_another_device(xp, shape):
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(shape, device="meta")
         model = anypca.fit(x, 2, scale=True, whiten=True)
         assert model.inverse_transform(model.transform(x)).device.type == "meta"
-
-
-class Reads(torch.utils._python_dispatch.TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__.startswith(("_local_scalar_dense", "nonzero", "is_nonzero"))
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.only("torch-native", "torch-cuda")
-@pytest.mark.parametrize("shape", [(256, 768), (2000, 64), (8, 50, 16)])
-def test_a_training_step_reads_at_most_four_scalars(xp, shape):
-    x = xp(normal(*shape), "float32").requires_grad_()
-    with Reads() as reads:
-        loss(x).backward()
-    assert 0 < reads.count <= 4

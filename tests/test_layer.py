@@ -167,7 +167,7 @@ def test_training_continues_from_a_model(xp):
     assert_allclose(xp.numpy(pca.model.covariance()), np.cov(X.T))
 
 
-@pytest.mark.only("torch-native", "torch-cuda")
+@pytest.mark.only("torch-cpu", "torch-cuda")
 def test_compiles_in_training_and_whole_in_eval(xp, layer):
     x, eager, pca = xp(decaying(30, 5), "float32"), layer(5, 2), layer(5, 2)
     assert_close(torch.compile(pca, backend="aot_eager")(x), eager(x))
@@ -193,7 +193,7 @@ def train_one_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
-@pytest.mark.only("torch-native")
+@pytest.mark.only("torch-cpu")
 def test_ranks_hold_the_same_basis_of_all_rows(xp, tmp_path):
     torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))

@@ -12,12 +12,14 @@ from numpy.testing import assert_allclose
 from reference import normal
 
 import anypca
-from anypca._backends import HOST, Backend
+from anypca._backends import HOST, Backend, backend_of
 from anypca._backends.cpu.tiles import tiled_product
+from anypca._ledger import on
+from anypca._solvers import subspace
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    *("_accuracy", "_labels", "_options", "_pickles", "_backends", "_at_zero", "_data"),
+    *("_accuracy", "_labels", "_options", "_pickles", "_backends", "_ledger", "_at_zero", "_data"),
     *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume", "_running"),
     *("_estimator", "nn", "plot", "__init__"),
 ]
@@ -69,14 +71,22 @@ def test_large_products_match_matmul(shape, orders):
 
 
 @pytest.mark.parametrize("count", [1, 4, 9])
-def test_stack_iteration_matches_lapack(dtype, count):
+@pytest.mark.only("numpy", "torch", "cupy")
+def test_subspace_iteration_matches_lapack(xp, dtype, count):
     ranks = np.arange(1, 65)
     spectra = [1 / ranks, ranks * 0, ranks * 0 + 1, 0.9**ranks, 1e-3**ranks, 1.0 * (ranks < 3)]
     spectra += [1 - ranks / 200, 1e-3 ** (ranks // 6), np.where(ranks < 2, 1, 1e-4 / ranks)]
     axes = np.linalg.qr(normal(len(spectra), 64, 64))[0]
     stack = ((axes * np.array(spectra)[:, None]) @ axes.mT).astype(dtype)
-    values, vectors = HOST.top_eigh(stack, count)
-    tol = 1e-4 if dtype == "float32" else 2e-9
+    tol, backend = 1e-4 if stack.dtype == "float32" else 2e-9, backend_of(xp(stack))
+    with backend.guard():
+        each = [subspace.leading(backend, xp(matrix), count, tol / 2)[:2] for matrix in stack]
+        together = subspace.leading(backend, xp(stack), count, tol / 2)[:2]
+    values, vectors = (
+        np.stack([*(on(HOST, pair[part]) for pair in each), *on(HOST, together[part])])
+        for part in range(2)
+    )
+    stack, spectra = np.concatenate([stack, stack]), 2 * spectra
     assert_allclose(values, np.array(spectra)[:, :count], rtol=tol, atol=tol / 100)
     assert_allclose(vectors @ stack, values[..., None] * vectors, atol=tol)
     assert_allclose(vectors @ vectors.mT - np.eye(count), 0, atol=tol)
@@ -103,8 +113,6 @@ def test_import_loads_no_framework():
 @pytest.mark.parametrize("width", [5, 100, 800])
 @pytest.mark.usefixtures("two_threads")
 def test_primitives_match_their_standard_versions(xp, width):
-    from anypca._backends import backend_of
-
     X = normal(1280, width)
     matrix, stack = X.T @ X / 1280, np.eye(4) + 0.1 * np.ones((3, 4, 4))
 
@@ -124,7 +132,13 @@ def test_primitives_match_their_standard_versions(xp, width):
                 be.svd(convert(matrix))[0],
                 be.dots(convert(X), convert(X), -2) / 1280,
                 be.dots(convert(X), convert(X), -1) / width,
-                be.cross(convert(X)) / 1280,
+                be.product(convert(np.tile(X.T[:3], 4)), convert(np.tile(X, (4, 1)))) / 5120,
+                be.matmul(
+                    convert(X[:64].reshape(2, 32, -1))[..., 1:].mT,
+                    convert(X[:64].reshape(2, 32, -1)),
+                ),
+                be.over_cholesky(convert(matrix), convert(X.T[:, :3])),
+                be.column_means(convert(X)),
                 be.weighted_sums(convert(X[:, :1]), convert(X)),
                 be.xp.abs(be.qr(convert(X), triangle=True)),
                 be.xp.abs(be.qr(convert(X))),

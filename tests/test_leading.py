@@ -23,7 +23,7 @@ def one_hot_variances(sizes, value):
     return np.linalg.eigvalsh(scatter)[::-1] * value**2 / (sizes.sum() - 1)
 
 
-@pytest.mark.only("numpy", "torch-native", "torch-cuda", "cupy")
+@pytest.mark.only("numpy", "torch-sim", "torch-cuda", "cupy")
 @pytest.mark.parametrize(("seed", "count"), [(0, 3), (1, 1), (2, 12)])
 @pytest.mark.usefixtures("two_threads")
 def test_one_class_is_a_row_larger_than_the_rest(xp, seed, count):
@@ -44,7 +44,7 @@ SPECTRA = {
 }
 
 
-@pytest.mark.only("numpy", "torch-native", "torch-cuda", "cupy")
+@pytest.mark.only("numpy", "torch-sim", "torch-cuda", "cupy")
 @pytest.mark.parametrize("solver", ["krylov", "covariance", "gram"])
 @pytest.mark.parametrize("count", [1, 4, 12])
 @pytest.mark.parametrize("spectrum", SPECTRA)
@@ -126,3 +126,12 @@ def test_many_components_stay_within_the_documented_memory():
     model, peak = peak_bytes(lambda: anypca.fit(X, count))
     assert model.report.solver == "krylov"
     assert peak < 4 * (4 * count * width + 30 * count**2 + 1000 * width) + 64 * 2**20
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("count", [4, 8])
+def test_copies_of_the_last_value_do_not_hide_a_larger_one(monkeypatch, seed, count):
+    monkeypatch.setattr("anypca._solvers.costs.Operator.best_block", lambda *_: count)
+    monkeypatch.setattr("anypca._solvers.schedule.Schedule._wait", lambda *_: 1)
+    X = planted(900, 920, [1.0002] + [1] * 898).astype("float32")
+    assert_promise(anypca.fit(X, count, solver="krylov", seed=seed), X)

@@ -99,6 +99,6 @@ def test_a_file_with_gaps():
     assert "1 cells filled" in run_example("file_with_gaps", "gaps.csv", "--components", "1")
 
 
-@pytest.mark.only("cupy")
+@pytest.mark.only("cupy-gpu")
 def test_cupy_example(xp):
     assert "CUDA Device" in run_example("gpu_cupy")

@@ -11,7 +11,7 @@ from test_leading import one_hot_variances
 
 import anypca
 
-pytestmark = pytest.mark.only("numpy", "torch-native", "torch-cuda", "cupy")
+pytestmark = pytest.mark.only("numpy", "torch-sim", "torch-cuda", "cupy")
 
 ROUTES = {
     "covariance": lambda X, count, **options: anypca.fit(X, count, solver="covariance", **options),
@@ -19,13 +19,6 @@ ROUTES = {
     "stack": lambda X, count, **options: one_of(anypca.fit(X[None], count, **options), 0),
     "moments": lambda X, count, **options: anypca.fit(anypca.Moments.of(X), count, **options),
 }
-
-
-@pytest.fixture(autouse=True)
-def blocks_of_a_gpu(xp, monkeypatch):
-    if xp.name == "torch-native":
-        for size in ("block_budget", "best_block"):
-            monkeypatch.setattr(f"anypca._backends.torch.TorchBackend.{size}", 256 * 2**20)
 
 
 @pytest.mark.parametrize("route", ROUTES)

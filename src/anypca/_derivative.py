@@ -11,12 +11,13 @@ from collections.abc import Collection
 from typing import Any
 
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, Backend, DType, Native, as_row
+from anypca._backends import Array, Backend, DType, Native, as_row, backend_of
 from anypca._backends.types import Namespace
 from anypca._centring.blocks import MILD_OFFSET
 from anypca._data.base import Source
 from anypca._data.live import Live
 from anypca._data.weights import count_of
+from anypca._ledger import as_float
 from anypca._options import Options
 from anypca._solvers.solution import Solution
 
@@ -80,33 +81,39 @@ class _Point:
         dtype: DType,
         result: DType,
     ) -> None:
-        xp = destination.xp
-        self.backend, self.solved_on, self.solution, self.dtype = (
-            destination,
-            solved_on,
-            solution,
-            dtype,
-        )
+        self.backend, self.solved_on = destination, solved_on
+        self.solution, self.dtype = solution, dtype
         self.tie = (
             destination.precision(result).relative,
             solved_on.precision(solution.dtype).absolute,
         )
-        names = ("components", "deviations", "leftover", "column_mean", "column_std")
-        self.axes, deviations, leftover, self.mean, self.std = (
-            self.here(solution.arrays[name]) for name in names
+        deviations, leftover = solution.arrays["deviations"], solution.arrays["leftover"][..., None]
+        #: Where the solution's vectors are. What follows from them alone is worked out there.
+        self.xp = backend_of(deviations).xp
+        unit = deviations[..., :1] if deviations.shape[-1] else leftover
+        self.known_unit = self.xp.where(unit > 0, unit, 1.0)
+        self.known_sizes = deviations / self.known_unit
+        self.axes, self.mean, self.std = (
+            self.here(solution.arrays[name]) for name in ("components", "column_mean", "column_std")
         )
-        unit = deviations[..., :1] if deviations.shape[-1] else leftover[..., None]
-        self.unit = xp.where(unit > 0, unit, 1.0)
-        self.sizes, self.leftover = deviations / self.unit, leftover[..., None] / self.unit
-        #: 1 for each component that is not null. Null axes count among the others.
-        self.live = destination.cast(self.sizes > 0, dtype)[..., None]
+        self.unit, self.sizes = self.here(self.known_unit), self.here(self.known_sizes)
         self.live_axes = self.without_nulls(self.axes)
 
+    @property
+    def leftover(self) -> Array:
+        return self.here(self.solution.arrays["leftover"][..., None] / self.known_unit)
+
+    @property
+    def live(self) -> Array:
+        """1 for each component that is not null. Null axes count among the others."""
+        return self.backend.cast(self.sizes > 0, self.dtype)[..., None]
+
     def here(self, constant: Array) -> Array:
-        return self.backend.cast(self.backend.adopt(constant, self.solved_on), self.dtype)
+        return as_float(self.backend, constant, self.backend, self.dtype)
 
     def has_mild_mean(self) -> bool:
-        backend, arrays = self.solved_on, self.solution.arrays
+        arrays = self.solution.arrays
+        backend = backend_of(arrays["column_mean"])
         if not backend.is_plain:  # A device would have to wait for the answer.
             return False
         mean, std = arrays["column_mean"], arrays["column_std"]
@@ -121,7 +128,7 @@ class _Point:
 
     def inverse_gaps(self, others: Array) -> Array:
         """Return 1 over the gap from each kept variance to each of these; 0 where they are tied."""
-        xp, kept, others = self.backend.xp, self.sizes[..., None], others[..., None, :]
+        xp, kept, others = self.xp, self.known_sizes[..., None], others[..., None, :]
         apart = xp.abs(kept - others) > self.tie[0] * xp.maximum(kept, others) + self.tie[1]
         return safe_inverse(xp, xp.where(apart, (kept - others) * (kept + others), 0.0))
 
@@ -133,12 +140,12 @@ class _Point:
 
     def _in_eigenbasis(self, residuals: Array) -> Array:
         others: Any = self.solution.others
-        xp, axes = self.backend.xp, self.live_axes
+        axes, other_axes = self.live_axes, self.here(others[1])
         residuals = residuals - (residuals @ axes.mT) @ axes
-        sizes, other_axes = self.here(others[0]) / self.unit, self.here(others[1])
         # Whatever the known axes do not span has the eigenvalue 0.
-        at_zero = safe_inverse(xp, self.sizes * self.sizes)[..., None]
-        along = (residuals @ other_axes.mT) * (self.inverse_gaps(sizes) - at_zero)
+        at_zero = safe_inverse(self.xp, self.known_sizes * self.known_sizes)[..., None]
+        factors = self.inverse_gaps(others[0] / self.known_unit) - at_zero
+        along, at_zero = (residuals @ other_axes.mT) * self.here(factors), self.here(at_zero)
         steps = self.without_nulls(residuals * at_zero + along @ other_axes)
         return steps - (steps @ axes.mT) @ axes
 
@@ -272,7 +279,7 @@ def _of_eigenpairs(
         zeros["leftover"] = (_of_root(xp, point.leftover, left) * point.unit)[..., 0]
 
     # The components are the basis, turned so that H is diagonal but for ties.
-    inverse_gaps = point.inverse_gaps(sizes)
+    inverse_gaps = point.here(point.inverse_gaps(point.known_sizes))
     turn = identity + change * inverse_gaps
     if order > 1:
         turn = point.normalised(turn)

@@ -7,14 +7,16 @@ from contextlib import nullcontext
 from typing import Any
 
 from anypca import _solvers
-from anypca._backends import Backend, backend_at
+from anypca._backends import Backend, backend_at, backend_of
 from anypca._centring.moments import MAX_SQUARE, Moments, MomentsSource, sum_batches
 from anypca._data import as_source
 from anypca._data.base import Source
 from anypca._data.batches import BatchSource, open_batch, weighted_batches
+from anypca._data.faults import refuse_subnormal
 from anypca._data.inputs import refuse_non_matrix
 from anypca._data.live import Live, opened_apart
 from anypca._derivative import with_derivatives
+from anypca._ledger import as_float
 from anypca._model import PCAModel, assemble, rank
 from anypca._options import NComponents, Options, Whiten
 
@@ -121,13 +123,14 @@ def _pipeline(
 ) -> tuple[PCAModel, Moments | None]:
     backend, count, facts = source.backend, source.count, source.facts
     solution = _solvers.solve(source, options, destination if live else None, resumable)
+    if destination.flushes_subnormals and source.dtype != backend.wide:
+        refuse_subnormal(solution.arrays["column_std"], options.scale)
     axes, tie = solution.arrays["components"], backend.precision(source.dtype).sign_tie
-    solution.arrays["components"] = rank.with_fixed_signs(backend, axes, tie)
+    solution.arrays["components"] = rank.with_fixed_signs(backend_of(axes), axes, tie)
     arrays = solution.arrays
-    if destination is not backend or source.dtype != backend.wide:
+    if destination is not backend or source.dtype != backend.wide or backend.is_remote:
         arrays = {
-            name: destination.adopt(backend.cast(x, source.dtype), backend)
-            for name, x in arrays.items()
+            name: as_float(destination, x, backend, source.dtype) for name, x in arrays.items()
         }
     if live:
         with nullcontext() if destination.same_place(backend) else destination.guard():
@@ -147,12 +150,14 @@ def _pipeline(
         fields |= {"divisor": count.dof, "effective_rows": count.effective_rows}
     model = assemble(arrays | fields | {"feature_names": facts.names, "table_library": library})
     if isinstance(options.n_components, str):
-        model = model.truncate(rank.by_rule(backend, options, solution.arrays, count.n_samples))
+        model = model.truncate(
+            rank.by_rule(source.ledger, options, solution.arrays, count.n_samples)
+        )
     if solution.statistics is None:
         return model, None
     is_float32 = source.dtype == backend.xp.float32
     return model, Moments._holding(
-        solution.statistics, is_float32, destination, facts.names, library, facts.grain
+        solution.statistics, backend, is_float32, destination, facts.names, library, facts.grain
     )
 
 

@@ -40,10 +40,7 @@ def moments_state(state: dict[str, Any]) -> dict[str, Any]:
         "n_features": state["n_features"],
         "feature_names": names and (names, ()),
         "table_library": state["_table_library"],
-        "places": [
-            backend.full((0,), 0.0, backend.xp.float32)
-            for backend in (state["_be"], state["_home"])
-        ],
+        "places": [state["_be"].token(), state["_home"].token()],
         "single": state["_single"],
         "gaps": state["_gaps"],
         "grain": None,

@@ -12,6 +12,7 @@ from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
 from anypca._data.inputs import Input
 from anypca._data.recall import recaller
 from anypca._data.weights import checked_weights, in_row_order
+from anypca._ledger import beside, on
 from anypca._model import PCAModel
 
 MAX_COPIED = 32 * MB
@@ -59,7 +60,7 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
     if statistics is None or moments.n_features != model.n_features:
         return False
     backend, xp, owner = statistics.backend, statistics.backend.xp, backend_of(model.components)
-    with backend.guard(model.n_features**2):
+    with moments._backend.guard(model.n_features**2):
         names = ("components", "deviations", "column_mean", "column_std", "scale")
         axes, deviations, mean, std, scale = (
             backend.cast(backend.adopt(owner.detach(getattr(model, name)), owner), backend.wide)
@@ -70,7 +71,9 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
             axes * (unit / scale),
             4 * backend.precision(backend.wide).relative + 2e-4 * moments._is_float32,
         )
-        squares = xp.sum(axes @ statistics.matrix * axes, axis=1)
+        squares = xp.sum(
+            on(backend, beside(statistics.matrix, axes) @ statistics.matrix) * axes, axis=1
+        )
         if not model.centered:
             squares = squares + statistics.count.weight * (axes @ statistics.mean) ** 2
         spread = xp.sqrt(xp.abs(squares) / statistics.count.dof)

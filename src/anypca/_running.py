@@ -33,6 +33,18 @@ def of_batch(rows: Native) -> Statistics | None:
         statistics = moments_of(rows, None, "raise", patient=False)._statistics()
     except BadCell:
         return None
+    if statistics and backend_of(rows).is_remote:
+        from anypca._ledger import beside
+
+        statistics = replace(
+            statistics,
+            **{
+                n: beside(rows, getattr(statistics, n))
+                for n in ("origin", "offset", "squares", "scatter", "unit")
+            },
+            low=None,
+            high=None,
+        )
     if statistics is None or statistics.unit is None:
         return statistics
     with statistics.backend.guard():
@@ -88,7 +100,14 @@ def refreshed(
     Components that the rows so far cannot fill are null. `is_float32` says the data was float32.
     """
     count = statistics.count._replace(rows=max(statistics.count.rows, options.n_components))
-    model, _ = fit_with(Moments._holding(replace(statistics, count=count), is_float32), options)
+    model, _ = fit_with(
+        Moments._holding(
+            replace(statistics, count=count).placed(statistics.backend),
+            statistics.backend,
+            is_float32,
+        ),
+        options,
+    )
     if previous is None:
         return model
     backend, axes = backend_of(model.components), model.components

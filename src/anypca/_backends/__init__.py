@@ -6,7 +6,8 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from anypca._backends.base import MB, Backend, Costs
+from anypca._backends.base import Backend
+from anypca._backends.costs import MB, Costs
 from anypca._backends.cpu.numpy import HOST
 from anypca._backends.place import as_row
 from anypca._backends.types import Array, DType, HostArray, Native
@@ -37,13 +38,13 @@ def backend_of(x: Any) -> Backend:
     if isinstance(x, (np.ndarray, np.generic)):
         return HOST
     if is_a(x, "torch", "Tensor"):
-        from anypca._backends.torch import TorchBackend
+        from anypca._backends.torch import on_device
 
-        return TorchBackend(x.device)
+        return on_device(x.device)
     if is_a(x, "cupy", "ndarray"):
-        from anypca._backends.cupy import CuPyBackend
+        from anypca._backends import cupy
 
-        return CuPyBackend(x.device)
+        return cupy.on_device(x.device.id)
     if "cupyx.scipy.sparse" in sys.modules and sys.modules["cupyx.scipy.sparse"].issparse(x):
         return backend_of(x.data)
     if is_a(x, "jax", "Array"):
@@ -64,9 +65,9 @@ def backend_at(place: Any) -> Backend:
 
         return backend_of(torch.empty(0, device=place))
     if is_a(place, "cupy.cuda", "Device"):
-        from anypca._backends.cupy import CuPyBackend
+        from anypca._backends import cupy
 
-        return CuPyBackend(place)
+        return cupy.on_device(place.id)
     if not hasattr(place, "shape"):
         raise TypeError(
             f"Expected an array, a torch device or a CuPy device, got {type(place).__name__}."

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import array_api_compat
 import numpy as np
 
 from anypca._accuracy import RUN
+from anypca._backends.costs import CPU_COSTS, MB, Card
+from anypca._backends.cross_sum import CrossSum, in_runs
 from anypca._backends.place import Place, as_row
 from anypca._backends.sparse import SparseFormat
 from anypca._backends.types import Array, DType, HostArray, Native
@@ -20,44 +22,10 @@ Unflatten: TypeAlias = Callable[[Any, Sequence[Array]], Any]
 T = TypeVar("T")
 R = TypeVar("R")
 
-MB = 2**20
 #: A library's own product is trusted with sums this long. Solvers measure what that costs.
 _LONGEST_PRODUCT = 8 * RUN
-
-
-class Costs(NamedTuple):
-    """A device's overheads, in the operations that a large product does in the same time."""
-
-    call: float  #: one small array operation
-    stream: float  #: reading one cell from memory
-    eigen: float  #: per entry of a matrix, on top of the cubic work of its decomposition
-
-
-CPU_COSTS = Costs(call=2e5, stream=60, eigen=4000)
-GPU_COSTS = Costs(call=5e8, stream=80, eigen=1e6)
-
-
-class CrossSum:
-    """A running sum of ``block.T @ block``, kept in the widest float."""
-
-    def __init__(self, backend: "Backend") -> None:
-        self.backend = backend
-        self.sum: Any = None
-
-    def add(self, block: Array) -> None:
-        self.add_product(self.backend.cross(block))
-
-    def add_product(self, product: Array) -> None:
-        self.sum = self.backend.accumulate(self.sum, product)
-
-    def add_panel(self, rows: slice, product: Array) -> None:
-        if self.sum is None:
-            self.sum = self.backend.full((product.shape[1],) * 2, 0.0, self.backend.wide)
-        self.sum[rows, :] += product
-
-    def total(self) -> Array:
-        total: Array = self.sum
-        return total
+#: A GPU's runs grow with the width up to this, so that their products stay smaller than the block.
+_LONGEST_RUN = 4 * RUN
 
 
 class Threads:
@@ -96,10 +64,25 @@ class Backend(Place):
     is_frozen = False
     #: Whether `symmetric_map` can call back into this library.
     calls_back = True
+    #: Whether this is a GPU that leaves small arrays to the host. See `anypca._ledger`.
+    is_remote = False
+    #: Whether float32 numbers under 1.2e-38 count as 0 in its arithmetic.
+    flushes_subnormals = False
 
-    def use_gpu_tuning(self) -> None:
-        self.block_budget = self.best_block = 256 * MB
-        self.costs = GPU_COSTS
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A namespace cannot be pickled, but an array names its backend.
+        from anypca._backends import backend_of
+
+        return backend_of, (self.token(),)
+
+    def token(self) -> Array:
+        """Return an empty array, which is enough to find this backend again."""
+        return self.from_numpy(np.empty(0, np.float32))
+
+    def tune_for(self, card: Card) -> None:
+        self.block_budget = self.best_block = card.block_bytes
+        # The host's float64 would not fit on a device that has none.
+        self.costs, self.is_remote = card.costs, self.wide != self.xp.float32
 
     def random(self, rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
         """Draw on the host, so that a seed means the same in every library."""
@@ -120,6 +103,10 @@ class Backend(Place):
             return x
         narrow = self.wide == self.xp.float32 and x.dtype == owner.wide
         return self.move(owner.cast(x, self.wide) if narrow else x)
+
+    def upload(self, x: HostArray) -> Callable[[], Array]:
+        """Start to send a large array, and return the function that waits for it."""
+        return lambda: self.from_numpy(x)
 
     def move(self, x: Array) -> Native:
         return array_api_compat.to_device(x, self.device)
@@ -181,44 +168,45 @@ class Backend(Place):
         """Return the rows less `origin`, as a new array of the dtype of `origin`."""
         return self.cast(block, origin.dtype) - as_row(origin)
 
+    def halved(self, block: Array, origin: Array, factor: Array) -> Array:
+        """Return the rows less `origin` and times `factor`, in float16."""
+        return self.cast(self.shifted(block, origin) * factor, self.xp.float16)
+
     def dots(self, left: Array, right: Array, axis: int) -> Array:
         """Return the sums of ``left * right`` over the last axis (-1) or the rows (-2)."""
         return self.xp.sum(left * right, axis=axis)
 
+    def column_means(self, x: Array) -> Array:
+        return self.xp.mean(x, axis=-2)
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        """Return ``left @ right`` for large operands, which may be strided or transposed.
+
+        On a card with tensor cores, the product of float16 operands is summed and kept in float32.
+        """
+        return left @ right
+
     def weighted_sums(self, weights: Array, x: Array) -> Array:
         """Return the sums of the rows, each times its entry in the column `weights`."""
-        return (weights.mT @ x)[..., 0, :]
+        return self.matmul(weights.mT, x)[..., 0, :]
 
     def product(self, left: Array, right: Array) -> Array:
         """Return ``left @ right``, for operands that may be large and a result that is thin."""
         dense = type(left) is type(right) and left.ndim == right.ndim == 2
         if not dense or left.shape[1] <= _LONGEST_PRODUCT:
             return left @ right
-        return self.cast(self.cross(left.T, right), right.dtype)
+        thin = min(left.shape[0], right.shape[1])
+        run = _LONGEST_RUN if self.is_remote else self.run(thin, right.dtype)
+        return self.cast(in_runs(self, left.T, right, run), right.dtype)
 
-    def cross(self, x: Array, other: Array | None = None) -> Array:
-        """Return ``x.mT @ x``, or ``x.mT @ other``. Long sums come in the widest float."""
-        xp, y, (*leading, rows, _) = self.xp, x if other is None else other, x.shape
-        width = max(1, min(x.shape[-1], y.shape[-1]))
-        if rows <= RUN:
-            return x.mT @ y
-        # Short runs are multiplied as stacks, whose products are no larger than `x`.
-        run = min(max(width, RUN // 4), RUN)
-        total: Any = None
-        whole, step = rows - rows % run, run * max(1, rows // width)
-        for start in range(0, whole, step):
-            stop = min(start + step, whole)
-            left, right = (
-                xp.reshape(
-                    z[..., start:stop, :], (*leading, (stop - start) // run, run, z.shape[-1])
-                )
-                for z in (x, y)
-            )
-            part = xp.sum(left.mT @ right, axis=-3, dtype=self.wide)
-            total = self.accumulate(total, part)
-        if whole < rows:
-            total = self.accumulate(total, x[..., whole:, :].mT @ y[..., whole:, :])
-        return self.cast(total, self.wide)
+    def run(self, width: int, dtype: DType) -> int:
+        """Return the rows that a cross product of this width adds one after another."""
+        if not self.is_remote:
+            return min(max(width, RUN // 4), RUN)
+        if dtype == self.xp.float16:  # Its own rounding dwarfs that of far longer sums.
+            return 16 * RUN
+        rows = width if dtype == self.wide else 4 * width
+        return min(max(RUN, 1 << (rows - 1).bit_length()), _LONGEST_RUN)
 
     def cross_sum(self) -> CrossSum:
         return CrossSum(self)
@@ -253,3 +241,17 @@ class Backend(Place):
             return self.xp.linalg.inv(self.xp.linalg.cholesky(matrix))
         except np.linalg.LinAlgError:
             return None
+
+    def over_cholesky(self, overlap: Array, rows: Array) -> Array:
+        """Return the rows divided by the lower Cholesky factor, or anything if there is none.
+
+        A GPU is not waited for, and takes a stack at once.
+        """
+        return self.xp.linalg.solve(self.xp.linalg.cholesky(overlap), rows)
+
+    def is_definite(self, matrix: Array) -> bool:
+        """Tell whether a symmetric matrix is positive definite."""
+        try:
+            return self.all(self.diagonal(self.xp.linalg.cholesky(matrix)) > 0)
+        except np.linalg.LinAlgError:
+            return False

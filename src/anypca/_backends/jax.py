@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from anypca._backends.base import Backend, Flatten, Unflatten
+from anypca._backends.costs import Card
 from anypca._backends.types import Native
 
 _registered: set[type] = set()
@@ -25,7 +26,7 @@ class JaxBackend(Backend):
         placed = not isinstance(x, jax.core.Tracer) and len(x.devices()) == 1
         super().__init__("jax", jnp, x.device if placed else None, jax.config.jax_enable_x64)
         if placed and self.device.platform != "cpu":
-            self.use_gpu_tuning()
+            self.tune_for(Card())
         # A callback may use NumPy, but not JAX itself.
         self.calls_back = jax.default_backend() == "cpu" and x.dtype.kind != "V"
 

@@ -21,12 +21,6 @@ class Place:
         self.device = device
         self.wide: DType = xp.float64 if has_float64 else xp.float32
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A namespace cannot be pickled, but an array names its backend.
-        from anypca._backends import backend_of
-
-        return backend_of, (self.full((0,), 0.0, self.xp.float32),)
-
     def __str__(self) -> str:
         return f"{self.name} on {self.device}"
 
@@ -44,9 +38,12 @@ class Place:
     def is_real(self, dtype: DType) -> bool:
         return self.is_floating(dtype) or bool(self.xp.isdtype(dtype, ("integral", "bool")))
 
+    def finfo(self, dtype: DType) -> Any:
+        return self.xp.finfo(dtype)
+
     def working_dtype(self, dtype: DType) -> DType:
         """Return the dtype of a model fitted on data of `dtype`."""
-        narrow = self.is_floating(dtype) and self.xp.finfo(dtype).bits <= 32
+        narrow = self.is_floating(dtype) and self.finfo(dtype).bits <= 32
         return self.xp.float32 if narrow else self.wide
 
     def gives_float32(self, dtype: DType) -> bool:
@@ -58,7 +55,7 @@ class Place:
         if not self.is_floating(dtype):
             return 0.0
         # Half precision has so few digits that a few units in the last place can be data.
-        eps = float(self.xp.finfo(dtype).eps)
+        eps = float(self.finfo(dtype).eps)
         return eps if eps > SINGLE.eps else 3 * max(eps, self.precision(self.wide).eps)
 
     def cast(self, x: Array, dtype: DType) -> Array:

@@ -1,9 +1,10 @@
 """PyTorch: precision guards, solver choices on accelerators, and autograd hooks."""
 
+import functools
 import threading
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import array_api_compat.torch
@@ -13,13 +14,19 @@ from torch.autograd import forward_ad
 
 from anypca._backends import torch_autograd, torch_private
 from anypca._backends.base import Backend, Flatten, Increments, Unflatten
+from anypca._backends.costs import Card
+from anypca._backends.cpu.numpy import HOST
+from anypca._backends.gpu import helpful_when_out_of
+from anypca._backends.place import as_row
 from anypca._backends.sparse import SparseFormat
 from anypca._backends.torch_precision import FULL_PRECISION
-from anypca._backends.types import DType, Native
+from anypca._backends.types import DType, HostArray, Native
 
 #: cuSOLVER's batched drivers fail on stacks of about twice this.
 _MAX_STACK = 16_384
-
+#: Up to this size float32 `eigh` takes a slow Jacobi driver. Before torch 2.12, only stacks of
+#: matrices up to the other size are decomposed at once.
+_JACOBI_SIZE, _OLD_BATCHED_SIZE = 512, 32
 
 _registering = threading.Lock()
 
@@ -79,9 +86,14 @@ class TorchBackend(Backend):
     """Tensors on one device."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__("torch", array_api_compat.torch, device, device.type != "mps")
+        has_float64 = device.type != "mps"
+        if device.type == "xpu":
+            has_float64 = torch.xpu.get_device_properties(device).has_fp64
+        super().__init__("torch", array_api_compat.torch, device, has_float64)
         if device.type != "cpu":
-            self.use_gpu_tuning()
+            self.tune_for(card_of(device))
+        if device.type == "cuda" and torch.__version__ < "2.12":
+            self.costs = self.costs._replace(together_size=_OLD_BATCHED_SIZE)
 
     def is_floating(self, dtype: DType) -> bool:
         return bool(dtype.is_floating_point)
@@ -94,7 +106,24 @@ class TorchBackend(Backend):
         # Torch takes neither read-only, reversed nor big-endian memory.
         x = np.asarray(x, np.float32 if narrow else x.dtype.newbyteorder("="), order="C")
         unusable = not x.flags.writeable or min(x.strides, default=0) < 0
-        return torch.from_numpy(x.copy() if unusable else x).to(self.device)
+        queued = self.device.type not in ("mps", "xpu")  # CUDA has staged the memory on return.
+        return torch.from_numpy(x.copy() if unusable else x).to(self.device, non_blocking=queued)
+
+    @functools.cached_property
+    def _link(self) -> Any:
+        return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+
+    def upload(self, x: HostArray) -> Callable[[], Native]:
+        if self.device.type != "cuda":
+            return super().upload(x)
+        sent = self.from_numpy(x[:0]).new_empty(x.shape)
+        pinned = torch.empty(x.shape, dtype=sent.dtype, device="cpu", pin_memory=True)
+        HOST.copy(x, pinned.numpy())
+        self._link.wait_stream(torch.cuda.current_stream(self.device))  # Its memory may be in use.
+        with torch.cuda.stream(self._link):
+            sent.copy_(pinned, non_blocking=True)
+        done = self._link.record_event()
+        return lambda: (done.synchronize(), sent)[-1]
 
     def to_numpy(self, x: Native) -> Native:
         return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
@@ -113,7 +142,12 @@ class TorchBackend(Backend):
     def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
         if torch.compiler.is_compiling():  # Traced work runs in float64, which needs no guard.
             return nullcontext()
-        return FULL_PRECISION.held(self.device)
+        return FULL_PRECISION.held(self.device) if self.device.type == "cpu" else self._on_gpu()
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        with FULL_PRECISION.held(self.device), helpful_when_out_of(torch.OutOfMemoryError):
+            yield
 
     def is_traced(self, x: Native) -> bool:
         return bool(
@@ -160,9 +194,30 @@ class TorchBackend(Backend):
             with _registering:
                 torch_private.register_pytree(cls, flatten, unflatten)
 
+    def shifted(self, block: Native, origin: Native) -> Native:
+        if block.dtype in (torch.float16, torch.bfloat16, torch.float32):
+            return block - as_row(origin)  # One pass, which widens as it reads.
+        return super().shifted(block, origin)
+
+    def halved(self, block: Native, origin: Native, factor: Native) -> Native:
+        half = torch.empty_like(block, dtype=torch.float16)
+        return torch.addcmul(-origin * factor, block, factor, out=half)
+
+    def dots(self, left: Native, right: Native, axis: int) -> Native:
+        if left is right and self.is_remote and not self.tracks_gradient(left):
+            return torch.linalg.vector_norm(left, dim=axis).square()  # It holds no squares.
+        return super().dots(left, right, axis)
+
+    def matmul(self, left: Native, right: Native) -> Native:
+        if left.dtype != torch.float16:
+            return left @ right
+        return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=torch.float32)
+
     def top_eigh(self, matrix: Native, count: int) -> tuple[Native, Native]:
         # In float32 the solvers can fail on low-rank matrices, and CUDA takes a slow driver.
-        wide = (matrix.cpu() if self.device.type == "mps" else matrix).double()  # MPS has none.
+        wide = self._for_solvers(matrix)
+        if not (self.is_remote and matrix.shape[-1] > _JACOBI_SIZE and self.costs.double > 2):
+            wide = wide.double()
         if self.device.type == "cuda" and matrix.ndim > 2:
             parts = wide.flatten(end_dim=-3).split(_MAX_STACK)
             values, vectors = map(torch.cat, zip(*map(torch.linalg.eigh, parts), strict=True))
@@ -173,15 +228,26 @@ class TorchBackend(Backend):
 
     def svd(self, matrix: Native) -> tuple[Native, Native]:
         driver = "gesvd" if self.device.type == "cuda" else None  # The default is less accurate.
-        solved = matrix.cpu() if self.device.type == "mps" else matrix
-        _, values, rows = torch.linalg.svd(solved, full_matrices=False, driver=driver)
+        _, values, rows = torch.linalg.svd(
+            self._for_solvers(matrix), full_matrices=False, driver=driver
+        )
         return values.to(self.device), rows.to(self.device)
 
     def qr(self, matrix: Native, triangle: bool = False) -> Native:
-        solved = matrix.cpu() if self.device.type == "mps" else matrix
-        return torch.linalg.qr(solved, "r" if triangle else "reduced")[int(triangle)].to(
-            self.device
+        factors = torch.linalg.qr(self._for_solvers(matrix), "r" if triangle else "reduced")
+        return factors[int(triangle)].to(self.device)
+
+    def _for_solvers(self, matrix: Native) -> Native:
+        """MPS has no decompositions, and no device without float64 has reliable ones."""
+        return matrix if self.wide == torch.float64 else matrix.cpu()
+
+    def over_cholesky(self, overlap: Native, rows: Native) -> Native:
+        return torch.linalg.solve_triangular(
+            torch.linalg.cholesky_ex(overlap)[0], rows, upper=False
         )
+
+    def is_definite(self, matrix: Native) -> bool:
+        return not torch.linalg.cholesky_ex(matrix)[1]
 
     def inverse_cholesky(self, matrix: Native) -> Native | None:
         lower, failed = torch.linalg.cholesky_ex(matrix)
@@ -192,6 +258,20 @@ class TorchBackend(Backend):
     @property
     def sparse(self) -> SparseFormat:  # type: ignore[override]
         return TorchFormat(self)
+
+
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda" or torch.compiler.is_compiling():
+        return Card()
+    facts = torch.cuda.get_device_properties(device)
+    return Card.of(facts.total_memory, (facts.major, facts.minor), torch.version.hip is not None)
+
+
+_known = functools.cache(TorchBackend)
+
+
+def on_device(device: torch.device) -> TorchBackend:
+    return TorchBackend(device) if torch.compiler.is_compiling() else _known(device)
 
 
 def tensor_device(x: Native) -> torch.device:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ class _FullPrecision:
 
     def __init__(self) -> None:
         self.lowered: list[tuple[Any, str]] = []
+        #: What the older, single setting was. Torch refuses to read it if the two disagree.
+        self.older = "highest"
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -24,10 +26,28 @@ class _FullPrecision:
         self.lock, self.holders = threading.Lock(), 0
         self._restore()
 
+    def _raise(self) -> None:
+        found = [(setting, setting.fp32_precision) for setting in self.settings]
+        if all(value in ("none", "ieee") for _, value in found):
+            return
+        with suppress(RuntimeError):  # The user's own settings disagree already.
+            if (older := torch.get_float32_matmul_precision()) != "highest":
+                self.older = older
+                torch.set_float32_matmul_precision("highest")
+        self.lowered = found
+        for setting in self.settings:
+            setting.fp32_precision = "ieee"
+
     def _restore(self) -> None:
+        if not self.lowered:
+            return
+        untouched = [setting for setting in self.settings if setting.fp32_precision == "ieee"]
+        if self.older != "highest" and len(untouched) == len(self.settings):
+            torch.set_float32_matmul_precision(self.older)
+        self.older = "highest"
         while self.lowered:
             setting, found = self.lowered.pop()
-            if setting.fp32_precision != "ieee":  # Someone else has set it meanwhile.
+            if setting not in untouched:  # Someone else has set it meanwhile.
                 continue
             # The value may have been inherited from `torch.backends`, so try that first.
             setting.fp32_precision = "none"
@@ -42,10 +62,7 @@ class _FullPrecision:
         )
         with self.lock:
             self.holders += 1
-            for setting in self.settings:
-                if setting.fp32_precision not in ("none", "ieee"):
-                    self.lowered.append((setting, setting.fp32_precision))
-                    setting.fp32_precision = "ieee"
+            self._raise()
         try:
             with torch.autocast(kind, enabled=False) if cast else nullcontext():
                 yield

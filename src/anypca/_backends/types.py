@@ -64,6 +64,7 @@ class Array(Protocol):
 class Namespace(Protocol):
     """The module of functions for some arrays. All but those listed return one array."""
 
+    float16: DType
     float32: DType
     float64: DType
     inf: float

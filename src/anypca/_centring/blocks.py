@@ -3,16 +3,28 @@
 ``Z = sqrt(weights) * (X / unit - mean) * factor``, with missing cells at their column's mean.
 """
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from anypca._backends import Array, Backend, DType, as_row
 from anypca._centring.statistics import Statistics
 from anypca._data.base import Block
 from anypca._data.cells import Sparse, cast, filled, shifted, weighted
+from anypca._ledger import as_float, on, same_float
 
 #: While the squared mean is under this multiple of the variance, a product with thin vectors can
 #: subtract it afterwards. That spares a shifted copy of each block, for a digit and a half.
 MILD_OFFSET = 1000.0
+#: No cell of Z is above 1, so this puts them as high in float16's range as is safe.
+HALF_UNIT = 2.0**15
+
+
+class Shift(NamedTuple):
+    """What is subtracted from a block's cells, if anything; what is left of the mean; the fill."""
+
+    origin: Array | None
+    offset: Array
+    fill: Array | None
 
 
 class BlockCentring:
@@ -27,27 +39,41 @@ class BlockCentring:
         center: bool,
         may_read: bool,
     ) -> None:
-        xp, mean, weight = backend.xp, statistics.mean, statistics.count.weight
-        self.backend, self.dtype, self.unit = backend, dtype, statistics.unit
-        self.factor, zero = backend.cast(factor * xp.ones_like(mean), dtype), xp.zeros_like(mean)
+        ledger, mean, weight = statistics.backend, statistics.mean, statistics.count.weight
+        xp, self.backend, self.dtype, self.center = ledger.xp, backend, dtype, center
+        self.statistics = replace(statistics, scatter=None, links=None)
+        self.unit, self.factor = (
+            on(backend, statistics.unit),
+            self._sent(factor * xp.ones_like(mean)),
+        )
         self.implicit = self.unit is None and not center
         # The digits that this costs are made up, where they matter, only by a wider float.
-        if self.unit is None and center and may_read and backend.wide != xp.float32:
-            self.implicit = backend.all(
+        if self.unit is None and center and may_read and ledger.wide != xp.float32:
+            self.implicit = ledger.all(
                 xp.sum((mean * factor) ** 2, axis=-1) * weight <= MILD_OFFSET
             )
-        heavy = weight * mean * mean > statistics.squares
-        #: For each way to treat a block: what is subtracted first, what is left, and the fill.
-        self.shifts = {}
-        for way, origin in (
-            ("none", zero),
-            ("dense", mean),
-            ("sparse", xp.where(heavy, mean, 0.0)),
-        ):
-            origin = backend.cast(origin if center else zero, dtype)
-            left = backend.cast((statistics.origin - origin) + statistics.offset, dtype)
-            fill = None if statistics.present is None else left
-            self.shifts[way] = (origin, left if center else xp.zeros_like(left), fill)
+        self._shifts: dict[str, Shift] = {}
+
+    def _sent(self, vector: Array) -> Array:
+        return as_float(self.backend, vector, self.backend, self.dtype)
+
+    def shift(self, way: str) -> Shift:
+        """Return the shift for blocks that are "dense" or "sparse", or get "none" beforehand."""
+        if way not in self._shifts:
+            statistics, ledger = self.statistics, self.statistics.backend
+            xp, mean, weight = ledger.xp, statistics.mean, statistics.count.weight
+            origin = mean if self.center and way != "none" else xp.zeros_like(mean)
+            if way == "sparse":
+                origin = xp.where(weight * mean * mean > statistics.squares, origin, 0.0)
+            origin = ledger.cast(origin, same_float(ledger, self.backend, self.dtype))
+            left = self._sent((statistics.origin - origin) + statistics.offset)
+            moves = way == "dense" or (way == "sparse" and bool(xp.any(origin != 0)))
+            self._shifts[way] = Shift(
+                on(self.backend, origin) if moves or self.unit is not None else None,
+                left if self.center else self.backend.xp.zeros_like(left),
+                None if statistics.present is None else left,
+            )
+        return self._shifts[way]
 
     def parts(self, block: Block, thin: bool = False) -> tuple[Any, Array]:
         """Return data and offset such that ``data - offset`` is the centred block."""
@@ -57,8 +83,8 @@ class BlockCentring:
             isinstance(block.data, Sparse),
         )
         way = "none" if thin and self.implicit else "sparse" if sparse else "dense"
-        origin, offset, fill = self.shifts[way]
-        if way == "none":
+        origin, offset, fill = self.shift(way)
+        if origin is None:
             data = cast(backend, block.data, self.dtype)
         else:
             unit = None if self.unit is None else self.unit[columns]
@@ -73,6 +99,14 @@ class BlockCentring:
             data -= as_row(offset)
         data *= as_row(self.factor[..., block.columns])
         return weighted(self.backend, data, block.weights)
+
+    def halved(self, block: Block) -> Array:
+        """Return a dense block of Z times `HALF_UNIT` in float16, in one pass if it is plain."""
+        backend, (origin, _, fill) = self.backend, self.shift("dense")
+        if block.weights is None and fill is None and self.unit is None and origin is not None:
+            factor = HALF_UNIT * self.factor[block.columns]
+            return backend.halved(block.data, origin[block.columns], factor)
+        return backend.cast(HALF_UNIT * self.explicit(block), backend.xp.float16)
 
     def scores(self, block: Block, parts: tuple[Any, Array], axes: Array) -> Array:
         """Return ``Z @ axes.T`` for a block of rows; `axes` already carry `factor`."""

@@ -9,6 +9,7 @@ from anypca._backends import Array, as_row
 from anypca._centring.statistics import Statistics
 from anypca._data.base import Block, Source, Walk
 from anypca._data.cells import shifted
+from anypca._ledger import fetched, on
 
 
 def only_rounding(source: Source, statistics: Statistics, std: Array) -> Array:
@@ -30,11 +31,12 @@ def extremes(source: Source, statistics: Statistics, std: Array) -> tuple[Array,
     """
     backend, xp, mean = source.backend, source.backend.xp, statistics.mean
     doubtful = (std > 0) & (2 * std <= WIDEST_GRAINS * _grain(source, statistics))
-    if not (source.traced or bool(xp.any(doubtful))):
+    if not (source.traced or bool(source.ledger.xp.any(doubtful))):
         return mean - std, mean + std
+    mean, unit = on(backend, mean), on(backend, statistics.unit)
 
     def of_block(block: Block) -> tuple[Array, Array]:
-        cells = shifted(backend, block.data, xp.zeros_like(mean), statistics.unit)
+        cells = shifted(backend, block.data, xp.zeros_like(mean), unit)
         counted = ~xp.isnan(cells) & (block.row_weights(backend, backend.wide)[:, None] > 0)
         cells = xp.where(counted, cells, as_row(mean))
         return xp.min(cells, axis=-2), xp.max(cells, axis=-2)
@@ -47,10 +49,11 @@ def extremes(source: Source, statistics: Statistics, std: Array) -> tuple[Array,
         return [low, high]
 
     bounds = xp.stack(source.fold(visit, Walk(backend.wide, dense=True)))
-    return xp.min(bounds, axis=0), xp.max(bounds, axis=0)
+    low, high = fetched(source.ledger, xp.min(bounds, axis=0), xp.max(bounds, axis=0))
+    return low, high
 
 
 def _grain(source: Source, statistics: Statistics) -> Array:
-    backend, grain = source.backend, source.facts.grain
+    backend, grain = source.ledger, source.facts.grain
     grain = grain if type(grain) is float else backend.from_numpy(np.asarray(grain))
     return backend.xp.abs(statistics.mean) * grain

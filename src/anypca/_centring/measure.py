@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 from anypca._accuracy import RUN
 from anypca._backends import Array, DType, as_row
-from anypca._centring.statistics import Statistics, move
+from anypca._centring.statistics import Statistics, move, plus_outer
 from anypca._data.base import ROWS, Block, Source, Walk, accumulate
 from anypca._data.cells import cast, filled, mapped, shifted, weighted
 from anypca._data.faults import magnitudes, power_of_two
 from anypca._data.memory import Resident
 from anypca._data.sums import add_cross, column_squares, column_sums
+from anypca._ledger import beside, fetched, holder_for, on, same_float
 
 #: Each new origin gains about as many digits as the products have, so few are ever needed.
 _MAX_SWEEPS = 8
@@ -52,7 +53,8 @@ def measure(source: Source, request: Request) -> Statistics:
 
 
 def _of_piece(source: Resident, request: Request) -> Statistics:
-    backend, xp, limits = source.backend, source.backend.xp, source.backend.precision(request.dtype)
+    backend, ledger, xp = source.backend, source.ledger, source.ledger.xp
+    limits = backend.precision(request.dtype)
     roomy = request.dtype != source.dtype  # Squares of float32 numbers all fit in float64.
     smallest, reach = 0.0 if roomy else limits.smallest_square, 1.0
     if roomy and not request.scatter:
@@ -69,19 +71,20 @@ def _of_piece(source: Resident, request: Request) -> Statistics:
         near = source.count.weight * offset * offset <= reach * squares
         level = squares if request.each_column else xp.max(squares, axis=-1, keepdims=True)
         in_range = (level >= smallest) & (level <= limits.largest_square)  # False for NaN.
-        if backend.all(near if surveyed else near & in_range):
+        if ledger.all(near if surveyed else near & in_range):
             break
-        if not (surveyed or backend.all(in_range)):
-            surveyed, sizes = True, magnitudes(source, request.gaps)
+        if not (surveyed or ledger.all(in_range)):
+            surveyed, sizes = True, on(ledger, magnitudes(source, request.gaps))
             unsafe = ~(squares <= limits.largest_square) | ((squares < smallest) & (sizes > 0))
             ordinary = (sizes > smallest**0.1) & (sizes < limits.largest_square**0.3)
             if bool(xp.any(unsafe & ~ordinary)):
-                unit = power_of_two(backend, sizes, limits.max_exponent)
+                unit = on(backend, power_of_two(ledger, sizes, limits.max_exponent))
                 origin = _guess_origin(source, unit, request)
                 continue
-            if backend.all(near):
+            if ledger.all(near):
                 break
-        origin = xp.where(near, origin, backend.cast(statistics.origin + offset, origin.dtype))
+        nearer = statistics.origin + xp.where(near, 0.0, offset)
+        origin = backend.cast(on(backend, nearer), origin.dtype)
     return statistics
 
 
@@ -100,12 +103,12 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
         # With 2√n rows in the sample, one outlier cannot pull the origin too far.
         size = min(max(32, 2 * math.isqrt(rows)), max(4, backend.block_budget // (16 * width)))
         step = max(1, rows // size)
-    sample = backend.cast(source.data[..., ::step, :], dtype)
+    sample = source.data[..., ::step, :]
     if unit is not None:
-        sample = sample / as_row(backend.cast(unit, dtype))
+        sample = backend.cast(sample, unit.dtype) / as_row(unit)
+    sample = backend.cast(sample, dtype)
     # Unequal weights can put the mean far from a plain sample's, which costs another sweep.
     all_count = source.weights is None or (not source.traced and source.count.rows == rows)
-    even = backend.full((sample.shape[-2],), 1 / sample.shape[-2], dtype)
     if request.gaps or not all_count:
         counted = xp.isfinite(sample)
         shares = backend.cast(counted, backend.wide)
@@ -121,16 +124,17 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
     else:
         anchor = sample[..., 0, :]
         steps = sample - as_row(anchor)
-        mean = even @ steps
+        mean = backend.column_means(steps)
     if request.scatter and rows > RUN:
         # Equal columns would round alike, and a contrast of many would add their errors up.
-        spread = even @ xp.abs(steps - as_row(mean))
-        mean = mean + _JITTER * xp.sin(backend.cast(backend.arange(width), dtype)) * spread
+        ledger, spread = source.ledger, backend.column_means(xp.abs(steps - as_row(mean)))
+        places = ledger.cast(ledger.arange(width), same_float(ledger, backend, dtype))
+        mean = mean + on(backend, _JITTER * ledger.xp.sin(places)) * spread
     return anchor + mean
 
 
 def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request) -> Statistics:
-    backend, xp, dtype, count = source.backend, source.backend.xp, request.dtype, source.count
+    backend, xp, dtype = source.backend, source.backend.xp, request.dtype
     width, linked = source.shape[1], request.gaps and request.scatter
     exact = source.dtype != xp.float32  # Sums of float32 cells have digits to spare as they are.
 
@@ -160,21 +164,44 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
 
     walk = Walk(dtype, width * (width if request.scatter else 2), dense=linked)
     (sums, *others), scatter = source.fold(visit, walk)
+    return _about_the_mean(source, request, origin, unit, sums, others, scatter)
+
+
+def _about_the_mean(
+    source: Resident,
+    request: Request,
+    origin: Array,
+    unit: Array | None,
+    sums: Array,
+    others: list[Array],
+    scatter: Any,
+) -> Statistics:
+    """Fetch the sums about the origin, which is a sweep's one wait, and move them to the mean."""
+    backend, ledger, xp, count = source.backend, source.ledger, source.ledger.xp, source.count
+    absent, squares = others[0] if request.gaps else None, others[-1] if scatter is None else None
+    if ledger is not backend:
+        small = scatter is not None and holder_for(backend, scatter.shape) is ledger
+        if scatter is not None:
+            squares = scatter if small else backend.xp.linalg.diagonal(scatter)
+        origin, unit, sums, absent, squares = fetched(
+            ledger, backend.cast(origin, backend.wide), unit, sums, absent, squares
+        )
+        scatter, squares = (squares, None) if small else (scatter, squares)
     present, links = None, None
-    if request.gaps and (source.traced or bool(xp.any(others[0] > 0))):
-        present = count.weight - others[0]
-        present = xp.where(present > 16 * backend.precision(dtype).eps * count.weight, present, 0.0)
+    if absent is not None and (source.traced or bool(xp.any(absent > 0))):
+        eps = backend.precision(request.dtype).eps
+        present = xp.where(
+            count.weight - absent > 16 * eps * count.weight, count.weight - absent, 0.0
+        )
         offset = sums / xp.where(present > 0, present, 1.0)
     else:
         offset = sums / count.weight
-    if scatter is None:
-        squares = others[-1] - sums * offset
-    else:
-        if present is None:
-            scatter = backend.add_outer(scatter, -sums, offset)
-        else:
-            scatter, moved, pairs = move(scatter, others[1], others[2], -offset)
-            links = (moved, pairs)
-        squares = backend.diagonal(scatter)
-    origin = backend.cast(origin, backend.wide)
-    return Statistics(count, origin, offset, squares, scatter, unit, present, links)
+    if scatter is not None and present is not None:
+        scatter, *links = move(scatter, *(beside(scatter, x) for x in others[1:]), -offset)
+    elif scatter is not None:
+        scatter = plus_outer(scatter, -sums, offset)
+    squares = ledger.diagonal(scatter) if squares is None else squares - sums * offset
+    origin = ledger.cast(origin, ledger.wide)
+    return Statistics(
+        count, origin, offset, squares, scatter, unit, present, links and tuple(links)
+    )

@@ -113,14 +113,14 @@ class Moments:
     def _holding(
         cls,
         statistics: Statistics,
+        backend: Backend,
         is_float32: bool,
         destination: Backend | None = None,
         names: Names | None = None,
         library: str | None = None,
         grain: Any = None,
     ) -> "Moments":
-        backend, gaps = statistics.backend, statistics.present is not None
-        width = statistics.origin.shape[0]
+        width, gaps = statistics.origin.shape[0], statistics.present is not None
         return cls(
             width,
             names,
@@ -142,7 +142,7 @@ class Moments:
             "n_features": self.n_features,
             "feature_names": plain_labels(self.feature_names),
             "table_library": self._table_library,
-            "places": [backend.full((0,), 0.0, backend.xp.float32) for backend in places],
+            "places": [backend.token() for backend in places],
             "single": self._is_float32,
             "gaps": self._gaps,
             "grain": self._grain,
@@ -155,6 +155,8 @@ class Moments:
         sums = state["sums"] and Statistics(Count(*state["sums"][0]), *state["sums"][1:])
         labels = (from_plain_labels(state["feature_names"]), state["table_library"])
         backend, destination = map(backend_of, state["places"])
+        with backend.guard():
+            sums = sums and sums.placed(backend)
         flags = (state["single"], state["gaps"])
         vars(self).update(
             vars(
@@ -218,7 +220,8 @@ class Moments:
     def _in_order(self, names: Names) -> "Moments":
         order = np.asarray(column_order(self.feature_names or (), names))
         statistics, grain = self._statistics(), np.broadcast_to(self._grains(), order.shape)[order]
-        statistics = statistics and statistics.take(self._backend.from_numpy(order))
+        with self._backend.guard():
+            statistics = statistics and statistics.take(order)
         return replace(self, feature_names=names, _summed=statistics, _waiting=(), _grain=grain)
 
     def _grains(self) -> Any:
@@ -249,7 +252,7 @@ def _measure(source: Source, gaps: bool) -> Statistics | None:
     # Nothing can be read again and the options are not yet known, so this is the careful way.
     request = Request(source.backend.wide, scatter=True, gaps=gaps, each_column=True, final=True)
     sums = measure(source, request)
-    std = source.backend.xp.sqrt(source.backend.xp.abs(sums.squares) / sums.count.weight)
+    std = (abs(sums.squares) / sums.count.weight) ** 0.5
     low, high = extremes(source, sums, std)
     return replace(sums, low=low, high=high)
 

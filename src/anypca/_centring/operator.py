@@ -7,21 +7,22 @@ from typing import Any
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, DType, as_row
 from anypca._backends.types import Namespace
-from anypca._centring.blocks import BlockCentring
+from anypca._centring.blocks import HALF_UNIT, BlockCentring
 from anypca._centring.constants import only_rounding
-from anypca._centring.statistics import Statistics
+from anypca._centring.statistics import Statistics, plus_outer
 from anypca._data.base import COLUMNS, ROWS, Block, Source, Walk
 from anypca._data.cells import mapped, weighted
 from anypca._data.faults import refuse_empty_columns
 from anypca._data.sums import add_cross
+from anypca._ledger import as_float, beside
 from anypca._options import Options
 
 
 class Centred:
     """The centred, scaled and weighted data Z of shape (..., n, d), whose squares sum to 1.
 
-    A number for each matrix has shape (..., 1). Unless the statistics are `shared`, their scatter
-    matrix is scaled in place.
+    A number for each matrix has shape (..., 1), and is on the ledger. Unless the statistics are
+    `shared`, their scatter matrix is scaled in place.
     """
 
     def __init__(
@@ -33,20 +34,21 @@ class Centred:
         shared: bool,
         iterating: bool,
     ) -> None:
-        backend, xp, count, present = (
-            source.backend,
-            source.backend.xp,
+        ledger, xp, count, present = (
+            source.ledger,
+            source.ledger.xp,
             statistics.count,
             statistics.present,
         )
-        self.source, self.statistics, self.backend, self.dtype = source, statistics, backend, dtype
+        self.source, self.statistics, self.dtype = source, statistics, dtype
+        self.backend, self.ledger = source.backend, ledger
         self.center, self.count = bool(options.center), count
-        self.may_read = iterating or backend.is_plain
+        self.may_read = iterating or ledger.is_plain
         mean, std = statistics.mean, xp.sqrt(xp.abs(statistics.squares) / count.dof)
         if present is not None and source.traced:
             std = xp.where(present > 0, std, math.nan)
         elif present is not None:
-            refuse_empty_columns(backend, present <= 0, source.facts.names)
+            refuse_empty_columns(ledger, present <= 0, source.facts.names)
             if options.missing == "em":
                 std = std * xp.sqrt(count.weight / present)  # That of the observed cells.
         if options.scale:
@@ -56,7 +58,7 @@ class Centred:
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
         self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options)
         #: No more singular values than this can be above 0.
-        varying = xp.sum(xp.astype(sizes > 0, backend.wide), axis=-1, keepdims=True)
+        varying = xp.sum(xp.astype(sizes > 0, ledger.wide), axis=-1, keepdims=True)
         self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
         unit = statistics.unit
         self.mean, self.std = (mean, std) if unit is None else (mean * unit, std * unit)
@@ -65,22 +67,25 @@ class Centred:
 
     def _scaled_scatter(self, shared: bool) -> Array:
         factor, scatter = self.factor, self.statistics.matrix
-        first = (factor * factor if factor.shape[-1] == 1 else factor)[..., None]
+        first = beside(scatter, (factor * factor if factor.shape[-1] == 1 else factor)[..., None])
         if shared:
             scatter = scatter * first
         else:
             scatter *= first
         if factor.shape[-1] > 1:
-            scatter *= as_row(factor)
+            scatter *= first.mT
         if self.center:
             return scatter
         mean = self.statistics.mean * factor * self.count.weight**0.5
-        return self.backend.add_outer(scatter, mean, mean)
+        return plus_outer(scatter, mean, mean)
 
     def blocks(self) -> BlockCentring:
         made: BlockCentring | None = getattr(self, "_blocks", None)
         sizes = (self.statistics, self.factor, self.dtype, self.center, self.may_read)
         return BlockCentring(self.backend, *sizes) if made is None else made
+
+    def _sent(self, x: Array) -> Array:
+        return as_float(self.backend, x, self.backend, self.dtype)
 
     def finite(self, matrix: Array) -> Array:
         """Put 0 for a matrix with a bad cell, which traced code cannot refuse."""
@@ -92,8 +97,9 @@ class Centred:
         """Return the relative error of an entry of `cross`, at the worst."""
         source = self.source
         by_sparse_rows = axis == COLUMNS and source.nonzeros is not None
-        run = source.nonzeros if by_sparse_rows else source.run
-        return self.backend.precision(self.dtype).sum_error(min(source.shape[axis], run or 0))
+        run = max(source.run, self.backend.run(source.shape[1 - axis], self.dtype))
+        run = (source.nonzeros or 0) if by_sparse_rows else run
+        return self.backend.precision(self.dtype).sum_error(min(source.shape[axis], run))
 
     def cross(self, axis: int) -> Array:
         """Return ``Z.T @ Z`` (by rows) or ``Z @ Z.T`` (by columns)."""
@@ -105,9 +111,17 @@ class Centred:
         rows = explicit if axis == ROWS else lambda block: explicit(block).mT
         return self.finite(self._sum_cross(rows, self.source.shape[1 - axis], axis))
 
+    def rough_cross(self, axis: int) -> Array:
+        """Return `cross` of dense data from its cells in float16, which tensor cores multiply."""
+        halved = self.blocks().halved
+        rows = halved if axis == ROWS else lambda block: halved(block).mT
+        product = self._sum_cross(rows, self.source.shape[1 - axis], axis)
+        product *= HALF_UNIT**-2
+        return product
+
     def cross_within(self, basis: Array, axis: int) -> Array:
         """Return ``basis @ cross(axis) @ basis.T``, from the data times the basis."""
-        blocks, basis = self.blocks(), self.backend.cast(basis, self.dtype)
+        blocks, basis = self.blocks(), self._sent(basis)
         axes = basis * blocks.factor if axis == ROWS else basis
 
         def rows(block: Block) -> Array:
@@ -151,7 +165,7 @@ class Centred:
         if not self.center:
             return product
         if axis == ROWS:
-            offset = blocks.shifts["sparse"][1] * blocks.factor
+            offset = blocks.shift("sparse").offset * blocks.factor
             return backend.add_outer(product, -self.count.weight * offset, offset)
         # Centring the columns projects the roots of the weights out of both sides.
         weights = backend.full((size,), 1.0, backend.wide) if weights is None else weights
@@ -164,7 +178,9 @@ class Centred:
         """Return ``rows @ Z.T @ Z`` and, where Z is at hand, the squared lengths of ``Z @ row``."""
         backend = self.backend
         if self.scatter is not None:
-            return backend.cast(backend.cast(rows, backend.wide) @ self.scatter, self.dtype), None
+            return self._sent(
+                beside(self.scatter, backend.cast(rows, backend.wide)) @ self.scatter
+            ), None
         blocks = self.blocks()
         axes = rows * blocks.factor
 
@@ -179,7 +195,7 @@ class Centred:
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""
-        blocks, mix = self.blocks(), self.backend.cast(mix, self.dtype)
+        blocks, mix = self.blocks(), self._sent(mix)
 
         def visit(run: Iterable[Block]) -> list[Array]:
             return [blocks.combined(block, blocks.parts(block, thin=True), mix) for block in run]

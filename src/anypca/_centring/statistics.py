@@ -5,13 +5,15 @@ from typing import Any
 
 from anypca._backends import Array, Backend, backend_of
 from anypca._data.weights import Count
+from anypca._ledger import beside, fetched, holder_for, ledger_for, on
 
 
 @dataclass(slots=True)
 class Statistics:
     """Moments of the columns, in the widest float. A missing cell counts as its column's mean.
 
-    The mean is ``origin + offset``: one float would lose the digits that merging needs.
+    The mean is ``origin + offset``: one float would lose the digits that merging needs. The
+    vectors are on a ledger, and the matrices may be elsewhere.
     """
 
     count: Count
@@ -46,6 +48,16 @@ class Statistics:
         assert self.scatter is not None
         return self.scatter
 
+    def placed(self, backend: Backend) -> "Statistics":
+        """Return the statistics with their arrays where a fit on `backend` keeps them."""
+        width = self.origin.shape[0]
+        names = ("origin", "offset", "squares", "unit", "present", "low", "high")
+        vectors = fetched(ledger_for(backend, width), *(getattr(self, name) for name in names))
+        holder = holder_for(backend, (width, width))
+        links = self.links and (on(holder, self.links[0]), on(holder, self.links[1]))
+        moved = dict(zip(names, vectors, strict=True))
+        return replace(self, **moved, scatter=on(holder, self.scatter), links=links)
+
     def __add__(self, other: "Statistics") -> "Statistics":
         if not other.count.weight:
             return self
@@ -65,25 +77,25 @@ class Statistics:
 
     def in_units(self, unit: Array) -> "Statistics":
         ratio = self._used_unit() / unit
+        across = ratio if self.scatter is None else beside(self.scatter, ratio)
         return replace(
             self,
             origin=self.origin * ratio,
             offset=self.offset * ratio,
             squares=self.squares * ratio * ratio,
-            scatter=None if self.scatter is None else self.scatter * ratio[:, None] * ratio,
+            scatter=None if self.scatter is None else self.scatter * across[:, None] * across,
             unit=unit,
             low=None if self.low is None else self.low * ratio,
             high=None if self.high is None else self.high * ratio,
-            links=self.links and (self.links[0] * ratio[:, None], self.links[1]),
+            links=self.links and (self.links[0] * across[:, None], self.links[1]),
         )
 
     def take(self, order: Array) -> "Statistics":
         """Return the statistics of the columns in another order."""
-        take = self.backend.xp.take
 
         def taken(array: Array | None) -> Any:
             for axis in range(0 if array is None else array.ndim):
-                array = take(array, order, axis=axis)
+                array = backend_of(array).xp.take(array, on(backend_of(array), order), axis=axis)
             return array
 
         arrays = (self.origin, self.offset, self.squares, self.scatter, self.unit, self.present)
@@ -99,7 +111,7 @@ class Statistics:
         return self.backend.full(self.origin.shape, self.count.weight, self.origin.dtype)
 
     def _merge(self, other: "Statistics") -> "Statistics":
-        backend, xp = self.backend, self.backend.xp
+        xp = self.backend.xp
         mine, theirs = self.observed(), other.observed()
         present = mine + theirs
         share = theirs / xp.where(present > 0, present, 1.0)
@@ -125,9 +137,7 @@ class Statistics:
         if self.scatter is None or other.scatter is None:
             return merged
         if merged.present is None:
-            merged.scatter = backend.add_outer(
-                self.scatter + other.scatter, mine * share * gap, gap
-            )
+            merged.scatter = plus_outer(self.scatter + other.scatter, mine * share * gap, gap)
         else:
             parts = zip(self._moved(-share * gap), other._moved((1 - share) * gap), strict=True)
             merged.scatter, cross, pairs = (a + b for a, b in parts)
@@ -136,12 +146,18 @@ class Statistics:
 
     def _moved(self, step: Array) -> tuple[Array, Array, Array]:
         """Return scatter and links after `step` is added to every observed cell."""
-        zeros = self.backend.xp.zeros_like(self.matrix)
+        zeros = backend_of(self.matrix).xp.zeros_like(self.matrix)
         cross, pairs = self.links or (zeros, zeros + self.count.weight)
         return move(self.matrix, cross, pairs, step)
 
 
+def plus_outer(matrix: Array, left: Array, right: Array) -> Array:
+    """Add the outer product of two of a ledger's vectors to a matrix, in place where it can."""
+    return backend_of(matrix).add_outer(matrix, beside(matrix, left), beside(matrix, right))
+
+
 def move(scatter: Array, cross: Array, pairs: Array, step: Array) -> tuple[Array, Array, Array]:
     """Return ``Z.T @ Z``, ``Z.T @ M`` and ``M.T @ M`` for ``Z + M * step``, given those for Z."""
+    step = beside(scatter, step)
     moved = cross + step[:, None] * pairs
     return scatter + moved * step + (cross * step).T, moved, pairs

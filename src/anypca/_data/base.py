@@ -9,6 +9,7 @@ from anypca._accuracy import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
 from anypca._backends import Array, Backend, DType
 from anypca._data.weights import Count, count_of
 from anypca._labels import Names
+from anypca._ledger import ledger_for
 
 ROWS, COLUMNS = 0, 1
 
@@ -85,13 +86,13 @@ class Source:
     #: Whether the data can be read, and read by columns. Moments hold no data.
     has_rows = True
     has_columns = True
-    #: Operations that fetching one cell takes, beyond reading it from memory.
-    fetch_cost = 0.0
+    #: What a pass pays for each cell beyond reading it from memory, as a multiple of `Costs.fetch`.
+    fetches = 0
     #: Whether products should be formed in the widest float from the start.
     prefers_wide = False
     #: Stored cells, if the data is sparse.
     nonzeros: int | None = None
-    #: The most terms of a cross product's entry that are added one after another.
+    #: The most terms of a cross product's entry that are added in turn, if not the backend's.
     run = RUN
 
     def __init__(
@@ -107,6 +108,10 @@ class Source:
         self.backend, self.dtype = backend, dtype
         self.stack, self.shape, self.cells = shape[:-2], shape[-2:], math.prod(shape)
         self.facts, self.traced, self.weights = facts, facts.traced, weights
+        #: The backend that holds its vectors of one number for each column or component.
+        self.ledger = backend
+        if backend.is_remote and not facts.traced:
+            self.ledger = ledger_for(backend, math.prod(self.stack) * shape[-1])
         self.count = count_of(backend, weights, shape[-2]) if count is None else count
 
     @property

@@ -8,7 +8,6 @@ import numpy as np
 
 from anypca._backends import Backend, DType, is_a
 from anypca._data.base import Facts, Passes, Source, add
-from anypca._data.chunked import FETCH_COST
 from anypca._data.faults import magnitudes
 from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix
 from anypca._data.memory import Resident, resident
@@ -78,7 +77,7 @@ def _by_label(weights: Any, batch: Any, span: slice, unused: Any) -> Any:
 class BatchSource(Source):
     """An iterable that gives the same rows each time, in any order."""
 
-    has_columns, fetch_cost = False, FETCH_COST
+    has_columns, fetches = False, 1
 
     def __init__(
         self, backend: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool

@@ -100,7 +100,7 @@ def shifted(backend: Backend, data: Any, origin: Array, unit: Array | None = Non
     """Return ``data / unit - origin``. Sparse data fills in only where `origin` is not 0."""
     xp, dtype = backend.xp, origin.dtype
     if unit is not None:
-        data = mapped(backend, cast(backend, data, dtype), xp.divide, backend.cast(unit, dtype))
+        data = mapped(backend, cast(backend, data, unit.dtype), xp.divide, unit)
     if not isinstance(data, Sparse):
         return backend.shifted(data, origin)
     data, moved = cast(backend, data, dtype), xp.nonzero(origin)[0]

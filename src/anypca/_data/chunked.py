@@ -1,6 +1,7 @@
 """Data that is in memory only a piece at a time: files, and host data sent to a device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import numpy as np
 from anypca._backends import HOST, MB, Array, Backend
 from anypca._data.base import ROWS, Facts, Source, add
 from anypca._data.memory import Resident, resident
+from anypca._ledger import host_guard
 
-#: Operations that fetching a cell from a file or the host takes, as measured on cached HDF5 files.
-FETCH_COST = 400.0
+#: A GPU's link is at full speed long before this, and three such pieces are pinned at a time.
+_MAX_PIECE = 128 * MB
 
 
 class StoreSource(Source):
@@ -18,7 +20,7 @@ class StoreSource(Source):
 
     #: The most that is read at once in order to take whole chunks of the store.
     max_aligned_bytes = 256 * MB
-    fetch_cost = FETCH_COST
+    fetches = 1
 
     def __init__(self, backend: Backend, store: Any, facts: Facts, weights: Array | None) -> None:
         is_float32 = HOST.gives_float32(store.dtype)
@@ -33,7 +35,7 @@ class StoreSource(Source):
 
     def _step(self, axis: int) -> int:
         line_bytes = self.shape[1 - axis] * max(4, self.store.dtype.itemsize)
-        step = max(1, self.backend.block_budget // line_bytes)
+        step = max(1, min(self.backend.block_budget, _MAX_PIECE) // line_bytes)
         chunk = (getattr(self.store, "chunks", None) or (1, 1))[axis]
         if chunk * line_bytes <= self.max_aligned_bytes:
             return int(max(chunk, step - step % chunk))
@@ -41,18 +43,35 @@ class StoreSource(Source):
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
         total, length, step = None, self.shape[axis], self._step(axis)
-        with self.facts.passes.begin(length, "rows" if axis == ROWS else "columns") as advance:
-            for start in range(0, length, step):
-                span = slice(start, min(start + step, length))
-                total = add(total, work(self._piece(span, axis)))
+        spans = [slice(start, min(start + step, length)) for start in range(0, length, step)]
+        places = [
+            (span, slice(0, None)) if axis == ROWS else (slice(0, None), span) for span in spans
+        ]
+        with (
+            self.facts.passes.begin(length, "rows" if axis == ROWS else "columns") as advance,
+            host_guard(self.backend),
+            closing(self._sent(places)) as pieces,
+        ):
+            for rows, columns in places:
+                weights = None if self.weights is None else self.weights[rows]
+                corner, facts = (rows.start, columns.start), self.facts.of_piece()
+                total = add(
+                    total, work(resident(self.backend, next(pieces), facts, weights, corner))
+                )
                 if advance:
-                    advance(span.stop - start)
+                    advance((rows, columns)[axis].stop - corner[axis])
         return total
 
-    def _piece(self, span: slice, axis: int) -> Resident:
-        rows, columns = (span, slice(0, None)) if axis == ROWS else (slice(0, None), span)
-        data = self.backend.from_numpy(np.asarray(self.store[rows, columns]))
-        weights = None if self.weights is None else self.weights[rows]
-        return resident(
-            self.backend, data, self.facts.of_piece(), weights, (rows.start, columns.start)
-        )
+    def _sent(self, places: list[tuple[slice, slice]]) -> Generator[Array, None, None]:
+        """Yield the pieces. While a GPU works on one, the next is on its way."""
+        pending: list[Callable[[], Array]] = []
+        try:
+            for place in places:
+                pending.append(self.backend.upload(np.asarray(self.store[place])))
+                if len(pending) > self.backend.is_remote:
+                    yield pending.pop(0)()
+            while pending:
+                yield pending.pop()()
+        finally:
+            for arrival in pending:  # Memory must not be freed while it is being written to.
+                arrival()

@@ -47,7 +47,7 @@ def _map_chunk(
 class DaskSource(Source):
     """A Dask array of dense or sparse chunks."""
 
-    fetch_cost = 2000.0
+    fetches = 5
     prefers_wide = True  # So that steep float32 data, too, is read only once.
 
     def __init__(self, opened: Input, facts: Facts, weights: Array | None) -> None:

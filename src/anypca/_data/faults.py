@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from anypca._backends import Array, Backend
+from anypca._backends import Array, Backend, backend_of
 from anypca._data.base import Block, Source, Walk
 from anypca._data.cells import cast, filled, mapped
 from anypca._labels import Names, listing
+
+#: Under this spread, the float32 numbers that CuPy takes for 0 would matter to the promise.
+_LEAST_SPREAD = 1e-33
 
 
 class BadCell(ValueError):
@@ -46,6 +49,16 @@ def refuse_empty_columns(backend: Backend, empty: Array, names: Names | None) ->
         indices = backend.to_numpy(backend.xp.nonzero(empty)[-1])
         labels = listing(column_label(names, int(index)) for index in indices)
         raise BadCell(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
+
+
+def refuse_subnormal(std: Array, each_column: bool) -> None:
+    xp = backend_of(std).xp
+    spread = std if each_column else xp.max(std, axis=-1)
+    if bool(xp.any((spread > 0) & (spread < _LEAST_SPREAD))):
+        raise ValueError(
+            f"The data varies by less than {_LEAST_SPREAD}, and CuPy takes float32 numbers under "
+            "1.2e-38 for 0. Multiply it or convert it to float64 before it goes to the GPU."
+        )
 
 
 def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 from anypca._accuracy import RUN
 from anypca._backends import Array, Backend
-from anypca._backends.base import CrossSum
+from anypca._backends.cross_sum import CrossSum
 from anypca._data.cells import Sparse, mapped
 
 #: Multiplications in one call of a sparse product: a fraction of a second.
@@ -23,12 +23,16 @@ def _in_runs(
     if rows <= run:
         return backend.cast(reduce(left, x), backend.wide)
     whole = rows - rows % run
-    runs = [
-        xp.reshape(each[..., :whole, :], (*each.shape[:-2], whole // run, run, each.shape[-1]))
-        for each in (left, x)
-    ]
-    total = xp.sum(reduce(*runs), axis=-2, dtype=backend.wide)
-    return total if whole == rows else total + reduce(left[..., whole:, :], x[..., whole:, :])
+
+    def of_both(cut: Callable[[Array], Array]) -> Array:
+        part = cut(x)
+        return reduce(part if left is x else cut(left), part)
+
+    def runs(z: Array) -> Array:
+        return xp.reshape(z[..., :whole, :], (*z.shape[:-2], whole // run, run, z.shape[-1]))
+
+    total = xp.sum(of_both(runs), axis=-2, dtype=backend.wide)
+    return total if whole == rows else total + of_both(lambda z: z[..., whole:, :])
 
 
 def column_squares(backend: Backend, data: Any) -> Array:

@@ -33,7 +33,7 @@ class Projection:
     def __init__(self, backend: Backend, model: ModelArrays, dtype: DType, checked: bool) -> None:
         self.backend, self.model, self.dtype, self.checked = backend, model, dtype, checked
         self.axes = backend.cast(model.components, dtype)
-        self.mean, self.scale = self.as_row(model._mean, None), self.as_row(model._scale, dtype)
+        self.mean = self.as_row(model._mean, None)
         self.deviations = self.as_row(model.deviations, dtype)
         self.origin = backend.cast(self.mean, dtype)
         self.centre = self.origin if self.origin.ndim == 1 else self.origin[..., 0, :]
@@ -43,6 +43,10 @@ class Projection:
         self.root = None if root is None else backend.cast(root, dtype)
         if model.whiten:
             self.weights = self.whitened(self.plain)
+
+    @property
+    def scale(self) -> Array:
+        return self.as_row(self.model._scale, self.dtype)
 
     def whitened(self, scores: Array) -> Array:
         """Divide scores by their deviations."""

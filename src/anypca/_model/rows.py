@@ -23,6 +23,8 @@ RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
 
 #: Up to this many cells are done at once, without threads.
 SMALL_CELLS = 2**16
+#: The same on a GPU, where a shifted copy of so many costs less than asking if it is needed.
+_GPU_CELLS = 2**25
 _LARGEST_HALF = 65504
 
 
@@ -90,7 +92,7 @@ def over_rows(
     dtype = backend.working_dtype(data.dtype)
     narrow = narrow and out is None and destination.is_floating(opened.dtype)
     result_dtype = opened.dtype if narrow else None
-    if narrow and not traced and float(destination.xp.finfo(opened.dtype).max) == _LARGEST_HALF:
+    if narrow and not traced and float(destination.finfo(opened.dtype).max) == _LARGEST_HALF:
         function = functools.partial(_within_half, function)
     whole = opened.kind == "array" and out is None
     whole = whole and (
@@ -98,7 +100,7 @@ def over_rows(
         or traced
         or stacked
         or backend.tracks_gradient(data)
-        or (cells <= SMALL_CELLS and not progress)
+        or (cells <= (_GPU_CELLS if backend.is_remote else SMALL_CELLS) and not progress)
     )
 
     with backend.guard(cells if opened.kind != "dask" else 0):
@@ -116,7 +118,7 @@ def over_rows(
         if (
             backend is destination
             and result_dtype is not None
-            and backend.xp.finfo(result_dtype).bits < 32
+            and backend.finfo(result_dtype).bits < 32
         ):
             dtype = result_dtype
         if whole:

@@ -5,6 +5,7 @@ from typing import Any
 
 from anypca._data.base import Source
 from anypca._data.faults import BadCell
+from anypca._ledger import host_guard
 from anypca._options import Options
 from anypca._solvers.attempts import attempt_all
 from anypca._solvers.plan import Plan, plan_for
@@ -19,8 +20,15 @@ _COPIES_BYTES = 16
 def solve(source: Source, options: Options, derivatives: Any, resumable: bool) -> Solution:
     """Decompose the data. `derivatives` is the backend that will attach them, if any."""
     plan = plan_for(source, options, derivatives)
-    if not source.stack or source.traced:
+    if source.traced:
         return attempt_all(source, plan, options, resumable)
+    with host_guard(source.backend):
+        if source.stack:
+            return _solve_stack(source, plan, options)
+        return attempt_all(source, plan, options, resumable)
+
+
+def _solve_stack(source: Source, plan: Plan, options: Options) -> Solution:
     backend, matrices = source.backend, math.prod(source.stack)
     # Each matrix needs its own number of steps. Direct solvers take as many as the memory allows.
     pieces = (

@@ -7,7 +7,7 @@ from anypca._centring.moments import MomentsSource
 from anypca._centring.operator import Centred
 from anypca._data.base import Source
 from anypca._options import Options
-from anypca._solvers import cross_product, em, krylov, randomized, svd
+from anypca._solvers import cross_product, em, krylov, proposal, randomized, svd
 from anypca._solvers.certificate import Verdict, certify
 from anypca._solvers.eigenpairs import Eigenpairs, Failure, Task
 from anypca._solvers.plan import Attempt, Plan
@@ -26,6 +26,7 @@ REFINED = {
     "gram": cross_product.refined_gram,
     "krylov": krylov.deflated_krylov,
 }
+PROPOSED = {"covariance": proposal.covariance, "gram": proposal.gram}
 
 
 def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -> Solution:
@@ -42,22 +43,25 @@ def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -
             centred = _centre(source, attempt, options, resumable)
         start, made = pairs if attempt.solver == made.solver else None, attempt
         settings = (attempt.wide_solver, plan.complete, start, plan.operator, plan.budget)
-        solver = (REFINED if attempt.refined else SOLVERS)[attempt.solver]
+        solver = (REFINED if attempt.refined else PROPOSED if attempt.proposed else SOLVERS)[
+            attempt.solver
+        ]
         result = solver(Task(centred, plan.wanted, options, *settings))
         if isinstance(result, Failure):
             coarse, pairs = coarse or result.too_coarse, None
-            stalled = "" if result.too_coarse else result.reason
+            stalled = "" if result.too_coarse else result.reason or stalled
             continue
         pairs = result
         verdict = Verdict.NULLS if source.traced else certify(centred, pairs)
         if verdict in (Verdict.PASSED, Verdict.NULLS):
             break
-        coarse = coarse or verdict is Verdict.COARSE_PRODUCTS
+        coarse = coarse or (verdict is Verdict.COARSE_PRODUCTS and not attempt.proposed)
     if centred is None or pairs is None:
         raise np.linalg.LinAlgError(
             f"The Krylov solver stopped, as {stalled}. Pass a looser tol or another count."
         )
     reason = f"Krylov was tried first, but {stalled}" if stalled else plan.reason
+    reason += "; tensor cores proposed the axes" * made.proposed
     solution = _finished(centred, pairs, plan, options, made.solver, reason, verdict)
     # A decomposition that had to be wide needs a wide derivative.
     steep = made.wide_solver and (made.wide_products or made != plan.attempts[0])
@@ -69,11 +73,19 @@ def _centre(source: Source, attempt: Attempt, options: Options, resumable: bool)
     dtype = source.backend.wide if attempt.wide_products else source.dtype
     gaps, summed = options.missing != "raise", isinstance(source, MomentsSource)
     # With gaps, a second pass is cheaper than the three products that one pass would need.
-    request = Request(dtype, attempt.solver == "covariance" and not gaps, gaps, options.scale)
+    scatter = attempt.solver == "covariance" and not (gaps or attempt.proposed)
+    request = Request(dtype, scatter, gaps, options.scale)
     statistics = (
         source.summed(gaps) if isinstance(source, MomentsSource) else measure(source, request)
     )
-    return Centred(source, statistics, options, dtype, resumable or summed, attempt.iterates)
+    return Centred(
+        source,
+        statistics,
+        options,
+        dtype,
+        resumable or summed,
+        attempt.iterates or attempt.proposed,
+    )
 
 
 def _finished(
@@ -88,7 +100,7 @@ def _finished(
     """Estimate any missing cells, starting from these pairs, and leave the solver's units."""
     mean, converged, full_rank = centred.mean, True, verdict is Verdict.PASSED
     if options.missing == "em" and centred.statistics.present is not None:
-        if centred.backend.total(centred.rank):
+        if centred.ledger.total(centred.rank):
             pairs, mean, converged = em.solve(centred, pairs, options)
             solver, reason = "em", f"cells are missing; {solver} gave the start"
         full_rank = False

@@ -23,15 +23,13 @@ def is_live(centred: Centred, values: Array) -> Array:
 
 
 def _can_be_positive(centred: Centred, values: Array) -> Array:
-    return (
-        centred.backend.cast(centred.backend.arange(values.shape[-1]), centred.backend.wide)
-        < centred.rank
-    )
+    ledger = centred.ledger
+    return ledger.cast(ledger.arange(values.shape[-1]), ledger.wide) < centred.rank
 
 
 def certify(centred: Centred, pairs: Eigenpairs) -> Verdict:
     """Judge all the matrices of an attempt, with one read if they pass and have full rank."""
-    backend, promise, values = centred.backend, centred.source.promise, pairs.values
+    backend, promise, values = centred.ledger, centred.source.promise, pairs.values
     largest, count = values[..., :1], values.shape[-1]
     whole, floor = centred.rank <= count, promise.floor**2 * largest
 

@@ -3,6 +3,7 @@
 The numbers below were fitted to the timings of `benchmarks/sweep.py` on two cores.
 """
 
+import math
 from typing import Any, NamedTuple
 
 from anypca._backends import Costs
@@ -22,10 +23,18 @@ _CHANGE, _THIN_READ, _FORMED_READ = 0.8, 0.55, 0.4
 _THIN_WORK, _ORTHOGONAL_WORK = 3.2, 14
 #: Operations for a sparse cell: in a pass, for each vector, and for each pair in a cross product.
 _SPARSE_PASS, _SPARSE_VECTOR, _SPARSE_PAIR = 300, 26, 3000.0
+#: Reads of memory for a cell of a sparse matrix's dense runs.
+_DENSIFYING = 6
 #: A decomposition's cubic work, and the factor for float64.
 _EIGH_WORK, _EIGH_DOUBLE = 8.0, 1.45
 #: Its share for the values alone, for each share of the vectors, and at the most.
 _VALUES_SHARE, _VECTORS_SHARE, _FULL_SHARE = 0.42, 1.2, 0.9
+#: On a GPU, one part in so many of a decomposition is products. Up to the size, the host is faster.
+_EIGH_PRODUCTS, _HOST_PARITY = 8, 512
+#: Subspace iteration's products, rounds and small calls, and the cubic work of a stack's proof.
+_SUBSPACE_PRODUCTS, _SUBSPACE_ROUNDS, _SUBSPACE_CALLS, _SQUARING_WORK = 12, 2.5, 200, 8
+#: The reads of each cell, and the small calls, that a proposal adds to a direct solver.
+_PROPOSAL_READS, _PROPOSAL_CALLS = {"covariance": 4, "gram": 0}, 100
 #: Passes over a square matrix between its forming and its decomposition.
 _SQUARE_PASSES = 8
 #: Steps of conjugate gradients for a derivative, in float32 and float64.
@@ -43,9 +52,11 @@ class Operator(NamedTuple):
 
     def step_cost(self, block: int, basis: float) -> float:
         """One product, and its orthogonalisation against `basis` vectors."""
-        per_cell = _CHANGE * self.costs.stream + _ORTHOGONAL_WORK * block
-        arithmetic = self.per_vector * block + self.size * (basis + 3 * block) * per_cell
-        return self.per_pass + arithmetic * (1 + self.double) + _STEP_CALLS * self.costs.call
+        cells = self.size * (basis + 3 * block)
+        reading = cells * _CHANGE * self.costs.stream * (1 + self.double)
+        arithmetic = block * (self.per_vector + _ORTHOGONAL_WORK * cells)
+        work = arithmetic * work_factor(self.double, self.costs)
+        return self.per_pass + reading + work + _STEP_CALLS * self.costs.call
 
     def steps(self, count: float, block: int) -> float:
         """Krylov steps on a spectrum that decays as real data does."""
@@ -65,10 +76,45 @@ def likely_count(wanted: Wanted, size: int) -> int:
     return wanted.at_most if wanted.fraction is None else max(1, int(size**wanted.fraction / 8))
 
 
-def eigh_cost(size: int, count: int, double: bool, costs: Costs) -> float:
+def work_factor(double: bool, costs: Costs) -> float:
+    """Return what an operation of a product costs."""
+    return costs.double if double else 1.0
+
+
+def eigh_cost(size: int, count: int, double: bool, costs: Costs, matrices: int = 1) -> float:
     """Estimate a direct decomposition for `count` eigenvectors."""
     share = min(_FULL_SHARE, _VALUES_SHARE + _VECTORS_SHARE * count / size)
-    return share * (_EIGH_WORK * size + 2 * costs.eigen) * size**2 * (_EIGH_DOUBLE if double else 1)
+    if costs.eigen_row:  # A GPU finds all vectors. A part of that work is products.
+        share = _FULL_SHARE * (1 + work_factor(double, costs) / _EIGH_PRODUCTS)
+    work = share * (_EIGH_WORK * size + 2 * costs.eigen) * size**2 * (_EIGH_DOUBLE if double else 1)
+    if not costs.eigen_row:
+        return matrices * work
+    if matrices == 1:
+        return work + size * costs.eigen_row * min(1, size / _HOST_PARITY)
+    in_turn = 1 + (matrices - 1) / (costs.together if size <= costs.together_size else 1)
+    return in_turn * (work + size * costs.eigen_row)
+
+
+def subspace_block(count: int) -> int:
+    """Return the rows to iterate on. The spare ones set the gap that the filter works with."""
+    return count + max(5, min(count, 16 + count // 2))
+
+
+def proposed_count(count: int) -> int:
+    """Return the axes to propose. The spare ones must end clearly under the last one wanted."""
+    return count + max(8, count // 8)
+
+
+def subspace_cost(size: int, count: int, double: bool, costs: Costs, matrices: int) -> float:
+    """Estimate subspace iteration on formed matrices; infinite where the block is too wide."""
+    block = subspace_block(count)
+    if 3 * block > size:
+        return math.inf
+    products = _SUBSPACE_PRODUCTS * _THIN_WORK * block * size**2
+    proof = size**3 * (_SQUARING_WORK if matrices > 1 else 1)
+    rotations = _SUBSPACE_ROUNDS * eigh_cost(block, block, double, costs, matrices)
+    work = matrices * (products + proof) * work_factor(double, costs)
+    return work + rotations + _SUBSPACE_CALLS * costs.call
 
 
 def formed(size: int, double: bool, costs: Costs) -> Operator:
@@ -82,7 +128,9 @@ def through_data(problem: Any) -> Operator:
     per_cell, per_vector = _THIN_READ * problem.costs.stream, _THIN_WORK
     if problem.nonzeros is not None:
         per_cell, per_vector = _SPARSE_PASS, _SPARSE_VECTOR
-    per_pass = problem.cells * (per_cell * (1 + problem.double) + problem.fetch_cost)
+    per_pass = problem.cells * (
+        per_cell * (1 + problem.double) + problem.fetches * problem.costs.fetch
+    )
     return Operator(
         problem.width, per_pass, problem.cells * per_vector, problem.double, problem.costs
     )
@@ -94,13 +142,34 @@ def _reading(problem: Any) -> float:
     return float(through_data(problem).per_pass + centring + _PASS_CALLS * problem.costs.call)
 
 
+def saved_by_proposal(problem: Any, solver: str) -> float:
+    """Estimate what a float16 product, and the pass that judges it, save on a float32 product."""
+    costs, size = problem.costs, problem.rows if solver == "gram" else problem.width
+    count = proposed_count(problem.wanted.at_most)
+    # Data that is fetched would be fetched twice more.
+    unfit = problem.nonzeros is not None or problem.fetches or problem.matrices > 1
+    if (
+        unfit
+        or problem.differentiated
+        or problem.wanted.fraction
+        or 4 * count > min(problem.rows, problem.width)
+    ):
+        return 0.0
+    per_cell = size * (1 - costs.half) - _THIN_WORK * count - _PROPOSAL_READS[solver] * costs.stream
+    return float(max(0.0, problem.cells * per_cell - _PROPOSAL_CALLS * costs.call))
+
+
 def direct(problem: Any, solver: str) -> float:
     """Estimate forming the covariance or the Gram matrix, and decomposing it."""
     n, d, double, costs = problem.rows, problem.width, problem.double, problem.costs
     size, length, passes = (n, d, 3) if solver == "gram" else (d, n, 1)
-    product = float(length) * size**2 * (1 + double)
-    if problem.nonzeros is not None:
-        product = min(2.0 * length * size**2, _SPARSE_PAIR * problem.nonzeros**2 / length)
+    # Sparse data is multiplied in the widest float: as dense runs of rows, unless it is very sparse.
+    wide = double or problem.nonzeros is not None
+    product = float(length) * size**2 * work_factor(wide, costs)
+    if problem.nonzeros is not None and problem.multiplies_sparse:
+        product = min(product, _SPARSE_PAIR * problem.nonzeros**2 / length)
+    elif problem.nonzeros is not None:
+        product += _DENSIFYING * costs.stream * n * d
     count = min(
         size, problem.wanted.at_most if problem.wanted.fraction is None else max(1, size // 4)
     )
@@ -108,8 +177,11 @@ def direct(problem: Any, solver: str) -> float:
     if not problem.differentiated:
         matrix = formed(size, double, costs)
         decomposition = min(decomposition, matrix.krylov_cost(count, matrix.best_block(count)))
+        if costs.eigen_row:
+            decomposition = min(decomposition, subspace_cost(size, count, double, costs, 1))
     reading = passes * _reading(problem) + _SQUARE_PASSES * costs.stream * size**2
-    return float(product + reading + decomposition)
+    saved = saved_by_proposal(problem, solver) if problem.can_narrow else 0.0
+    return float(product + reading + decomposition - saved)
 
 
 def krylov(problem: Any, count: int) -> float:

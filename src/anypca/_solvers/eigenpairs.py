@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from anypca._backends import Array, Backend
 from anypca._backends.types import Namespace
 from anypca._centring.operator import Centred
+from anypca._ledger import on
 from anypca._options import Options
 
 
@@ -45,7 +46,7 @@ class Eigenpairs(NamedTuple):
     """Leading eigenpairs of ``Z.T @ Z``, whose trace is 1, with what the certificate judges."""
 
     values: Array
-    #: Rows. Those of null values may be anything.
+    #: Rows, which unlike the rest need not be on the ledger. Those of null values may be anything.
     vectors: Array
     #: The sums of the other eigenvalues and of their squares, each of shape (..., 1).
     leftover: Array
@@ -65,7 +66,7 @@ class Eigenpairs(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """Why an iteration gave up."""
+    """Why an iteration gave up. A proposal gives no reason, as another attempt always follows."""
 
     reason: str
     #: Whether finer products would help. If not, only another solver will.
@@ -91,7 +92,8 @@ class Task(NamedTuple):
 
 def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
     """Return the wanted part of a complete decomposition that has no error to speak of."""
-    backend, xp = task.centred.backend, task.centred.backend.xp
+    backend, xp = task.centred.ledger, task.centred.ledger.xp
+    values = on(backend, values)
     count = task.wanted.among(xp, values)
     task.wanted.refuse_past_limit(count)
     places = backend.cast(backend.arange(values.shape[-1]), backend.wide)
@@ -102,7 +104,8 @@ def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
 
 
 def of_iteration(
-    backend: Backend, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
+    centred: Centred, values: Array, vectors: Array, leftover: tuple[float, float], **judged: Any
 ) -> Eigenpairs:
+    backend, values = centred.ledger, on(centred.ledger, values)
     total, squares = (backend.full((1,), each, backend.wide) for each in leftover)
     return Eigenpairs(backend.cast(values, backend.wide), vectors, total, squares, **judged)

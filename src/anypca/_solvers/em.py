@@ -13,6 +13,7 @@ from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend
 from anypca._centring.operator import Centred
 from anypca._data.base import Block, Walk, accumulate
+from anypca._ledger import on
 from anypca._options import Options
 from anypca._solvers.eigenpairs import Eigenpairs, of_iteration
 
@@ -58,16 +59,17 @@ def least_noise(backend: Backend) -> float:
 def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenpairs, Array, bool]:
     """Improve on the fit with means in the gaps. Return the means too, and whether it converged."""
     backend, xp, width = centred.backend, centred.backend.xp, centred.source.shape[1]
-    count = min(start.values.shape[0], int(backend.total(centred.rank)))
-    values = start.values[:count]
+    count = min(start.values.shape[0], int(centred.ledger.total(centred.rank)))
+    values = on(backend, start.values[:count])
     floor = least_noise(backend) * float(values[0])
     loadings = (
-        backend.cast(start.vectors[:count, :], backend.wide) * xp.sqrt(xp.abs(values))[:, None]
+        backend.cast(on(backend, start.vectors[:count, :]), backend.wide)
+        * xp.sqrt(xp.abs(values))[:, None]
     )
     factors = Factors(
         loadings,
-        xp.zeros_like(centred.mean),
-        max(backend.total(start.leftover) / (width - count), floor),
+        backend.full((width,), 0.0, backend.wide),
+        max(centred.ledger.total(start.leftover) / (width - count), floor),
     )
     tol = DEFAULT_TOL if options.tol is None else options.tol
     for _ in range(MAX_ITERATIONS):
@@ -83,13 +85,14 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
     shift = factors.mean * safe_inverse(
         xp, centred.blocks().factor * math.sqrt(centred.count.weight)
     )
+    shift = on(centred.ledger, shift)
     mean = centred.mean + (
         shift if centred.statistics.unit is None else shift * centred.statistics.unit
     )
     # Rows with fewer cells have residuals that vary more than those of complete rows.
-    spread *= (backend.total(centred.statistics.observed()) / centred.count.weight - count) / (
-        width - count
-    )
+    spread *= (
+        centred.ledger.total(centred.statistics.observed()) / centred.count.weight - count
+    ) / (width - count)
     squares = leftover**2 * (max(spread, 1 / (width - count)) + 1 / centred.count.n_samples)
     if change > tol:
         warnings.warn(
@@ -98,7 +101,7 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
             RuntimeWarning,
             stacklevel=8,
         )
-    pairs = of_iteration(backend, sizes * sizes + noise, axes, (leftover, squares), residual=change)
+    pairs = of_iteration(centred, sizes * sizes + noise, axes, (leftover, squares), residual=change)
     return pairs, mean, change <= tol
 
 
@@ -156,7 +159,7 @@ def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, fl
     walk = Walk(backend.wide, width * count, dense=True)
     by_column, overall, cross, sums, squares, misfits = centred.source.sum(terms, walk)
     # Regress each column on the scores, with an intercept.
-    present = centred.statistics.observed() / total
+    present = on(backend, centred.statistics.observed() / total)
     centre = by_column[:, count * count :] / present[:, None]
     design = by_column[:, : count * count] - present[:, None] * _outer_rows(backend, centre)
     cross = cross - sums[:, None] * centre

@@ -1,6 +1,7 @@
 """The Krylov solver: few components of large data, from passes over it alone."""
 
-from anypca._backends import Array
+from anypca._backends import Array, backend_of
+from anypca._ledger import ledger_for, on
 from anypca._solvers.eigenpairs import Eigenpairs, Failure, Task, Wanted, of_iteration
 from anypca._solvers.lanczos import Lanczos, Ritz
 from anypca._solvers.orthogonal import orthonormal, without
@@ -13,7 +14,7 @@ _WIDELY_SPREAD = 200
 def krylov(task: Task) -> Eigenpairs | Failure:
     centred, backend, products = task.centred, task.centred.backend, Products(task.centred)
     tol = centred.source.promise.relative if task.options.tol is None else task.options.tol
-    rank = int(backend.total(centred.rank))
+    rank = int(centred.ledger.total(centred.rank))
     settings = (task.operator, centred.dtype, task.options.seed, task.budget)
     lanczos = Lanczos(backend, products.apply, *settings, is_spoilt=products.is_spoilt)
     ritz = lanczos.solve(task.wanted._replace(at_most=max(1, min(task.wanted.at_most, rank))), tol)
@@ -22,13 +23,13 @@ def krylov(task: Task) -> Eigenpairs | Failure:
     judged = products.judged(ritz.values)
     leftover = _leftover(products, ritz) if ritz.values.shape[0] < rank else (0.0, 0.0)
     return of_iteration(
-        backend, ritz.values, ritz.vectors, leftover, residual=ritz.residual, **judged
+        centred, ritz.values, ritz.vectors, leftover, residual=ritz.residual, **judged
     )
 
 
 def _leftover(products: Products, ritz: Ritz) -> tuple[float, float]:
     """Return the sums of the other eigenvalues and of their squares."""
-    centred, backend, others = products.centred, products.centred.backend, ritz.others
+    centred, backend, others = products.centred, backend_of(ritz.values), ritz.others
     total = 1 - backend.total(backend.cast(ritz.values, backend.wide))
     if others is None or total < _WIDELY_SPREAD * float(ritz.values[-1]):
         return leftover_sums(centred, products.apply, *ritz.search, ritz.values.shape[0], 1.0)
@@ -40,7 +41,8 @@ def _leftover(products: Products, ritz: Ritz) -> tuple[float, float]:
 def deflated_krylov(task: Task) -> Eigenpairs | Failure:
     """Resolve a steep spectrum: set the sure components aside, and solve again without them."""
     centred, start = task.centred, task.start
-    backend, xp = centred.backend, centred.backend.xp
+    backend, ledger = centred.backend, ledger_for(centred.backend)
+    xp = ledger.xp
     assert start is not None
     promise, eps, count = (
         centred.source.promise,
@@ -48,7 +50,7 @@ def deflated_krylov(task: Task) -> Eigenpairs | Failure:
         start.values.shape[0],
     )
     values, axes = (
-        backend.full((0,), 0.0, backend.wide),
+        ledger.full((0,), 0.0, ledger.wide),
         backend.full((0, centred.source.shape[1]), 0.0, backend.wide),
     )
 
@@ -68,15 +70,16 @@ def deflated_krylov(task: Task) -> Eigenpairs | Failure:
         error = eps * (64 * level + 4 * (level * largest) ** 0.5)
         sure = max(1, int(xp.count_nonzero(error <= promise.square_slack(ritz.values, largest))))
         values, lanczos = xp.concat([values, ritz.values[:sure]]), lanczos._replace(removed=largest)
-        axes = xp.concat([axes, orthonormal(backend, ritz.vectors[:sure, :], axes)])
+        axes = backend.xp.concat([axes, orthonormal(backend, ritz.vectors[:sure, :], axes)])
         del ritz  # It holds a whole basis.
     order = xp.argsort(-values)
-    values, axes, leftover = xp.take(values, order), xp.take(axes, order, axis=0), (0.0, 0.0)
-    if count < backend.total(centred.rank):
+    values, axes = xp.take(values, order), backend.xp.take(axes, on(backend, order), axis=0)
+    leftover = (0.0, 0.0)
+    if count < centred.ledger.total(centred.rank):
         # What is left may be lost in the rounding of the total. Then it is measured by itself.
-        left, rest = 1 - backend.total(values), lanczos.solve(Wanted(1), tol=1e-3)
+        left, rest = 1 - ledger.total(values), lanczos.solve(Wanted(1), tol=1e-3)
         if isinstance(rest, Failure):
             return rest
         trace = left if left > 1e3 * eps else None
         leftover = leftover_sums(centred, deflated, *rest.search, 0, trace)
-    return of_iteration(backend, values, axes, leftover, residual=start.residual)
+    return of_iteration(centred, values, axes, leftover, residual=start.residual)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from anypca._backends import Array, Backend, DType
+from anypca._ledger import fetched, holder_for, ledger_for, on
 from anypca._solvers.costs import Operator, likely_count
 from anypca._solvers.eigenpairs import Failure, Wanted
 from anypca._solvers.evidence import Cycle, doubt, largest_tie, most_squares
-from anypca._solvers.orthogonal import orthonormal
+from anypca._solvers.orthogonal import orthonormal, random_rows
 from anypca._solvers.schedule import Schedule
 
 MAX_STEPS = 2000
@@ -21,10 +22,12 @@ _ROUGH = 0.05
 _FIRST_COUNT = 64
 #: With fewer start vectors than this beside the copies of a value, another copy could hide.
 _LEAST_SPARE = 2
+#: The error, in units of the last place, up to which a basis counts as orthonormal.
+_SKEW = 100
 
 
 class Ritz(NamedTuple):
-    """The leading eigenpairs, and what the run learnt of the others."""
+    """The leading eigenpairs, and what the run learnt of the others. Only rows are on a GPU."""
 
     values: Array
     vectors: Array
@@ -59,24 +62,43 @@ class Lanczos(NamedTuple):
     #: Tells whether the products are too coarse to be worth going on with.
     is_spoilt: Callable[[], bool] = bool
 
+    @property
+    def ledger(self) -> Backend:
+        return ledger_for(self.backend)
+
     def solve(self, wanted: Wanted, tol: float) -> Ritz | Failure:
         """Iterate until each residual is under `tol` times its eigenvalue, and none is missed."""
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
+        # A GPU is not waited for between tests. Rows that turn out dependent need that care.
+        blind = self.backend.is_remote
         while True:
-            result = self._iterate(wanted, tol, block)
-            if not isinstance(result, int):
+            result = self._iterate(wanted, tol, block, blind)
+            if result is None:
+                blind = False
+            elif isinstance(result, int):
+                block = min(size, 4 * block, max(result, block) + 4)
+            else:
                 return result
-            block = min(size, 4 * block, max(result, block) + 4)
 
-    def _iterate(self, wanted: Wanted, tol: float, block: int) -> Ritz | Failure | int:
-        """Return the eigenpairs or, if the block is too narrow for their ties, only their count."""
-        backend, xp, size, dtype = self.backend, self.backend.xp, self.operator.size, self.dtype
+    def _iterate(
+        self, wanted: Wanted, tol: float, block: int, blind: bool
+    ) -> Ritz | Failure | int | None:
+        """Return the eigenpairs or, if the block is too narrow for their ties, only their count.
+
+        If it is `blind` and the basis has gone wrong, return None.
+        """
+        backend, xp, size, dtype = self.backend, self.ledger.xp, self.operator.size, self.dtype
         rng = np.random.default_rng(self.seed)
         count = first_count(wanted, size)
         schedule = Schedule(self.operator, block, self.budget, 0 if wanted.fraction else count)
         basis, projected = backend.full((0, size), 0.0, dtype), backend.full((0, 0), 0.0, dtype)
-        rows, used, kept = orthonormal(backend, backend.random(rng, (block, size), dtype)), 0, 0
+        rows = orthonormal(
+            backend,
+            random_rows(backend, rng, (block, size), dtype),
+            blind=blind and 2 * block < size,
+        )
+        used = kept = 0
         earlier: list[Cycle] = []
         for _ in range(MAX_STEPS):
             start, used, room = used, used + rows.shape[0], _room(count, block, size)
@@ -95,9 +117,12 @@ class Lanczos(NamedTuple):
 
             restart = room <= used < size - block
             if schedule.is_due(used, count) or restart or used == size:
-                values, mix = backend.top_eigh(projected[:used, :used], used)
+                found = self._decomposed(projected[:used, :used], span, beyond, blind)
+                if found is None:
+                    return None
+                values, mix, overlap = found
                 cycle = Cycle(values, mix[:, kept : min(kept + block, used)], mix[:, start:used])
-                state = self._state([*earlier, cycle], beyond)
+                state = self._state([*earlier, cycle], overlap)
                 count = self._count(state, wanted, used == size)
                 error = 0.0 if used == size else math.inf
                 if count < used < size:
@@ -108,7 +133,7 @@ class Lanczos(NamedTuple):
                     wanted.refuse_past_limit(wanted.among(xp, values))
                     sizes = xp.abs(values[:count]) + 1e3 * state.rounding
                     relative = float(xp.max(state.residuals[:count] / sizes))
-                    vectors = backend.product(mix[:count, :], span)
+                    vectors = backend.product(on(backend, mix[:count, :]), span)
                     search, others = (span, values, state.residuals), cycle.without_leading(count)
                     return Ritz(values[:count], vectors, relative, search, None if kept else others)
                 if not schedule.record(error, used, count):
@@ -116,19 +141,44 @@ class Lanczos(NamedTuple):
                 restart = restart and _room(count, block, size) <= used
             if used + block > size:  # The last block is whatever is left of the space.
                 beyond = backend.random(rng, (size - used, size), dtype)
-            rows = orthonormal(backend, beyond, span)
+            rows = orthonormal(backend, beyond, span, blind)
             if restart:
-                earlier.append(Cycle(values, cycle.starts * 1, cycle.residuals @ (beyond @ rows.T)))
+                earlier.append(
+                    Cycle(
+                        values, cycle.starts * 1, cycle.residuals @ on(self.ledger, beyond @ rows.T)
+                    )
+                )
                 used = kept = count + max(block, (used - count) // 4)
-                basis = _rotated(backend, basis, mix[:kept, :])
-                diagonal = backend.eye(kept, dtype) * values[:kept]
+                basis = _rotated(backend, basis, on(backend, mix[:kept, :]))
+                diagonal = backend.eye(kept, dtype) * on(backend, values[:kept])
                 projected = backend.written(projected, (slice(0, kept), slice(0, kept)), diagonal)
-                del mix, cycle, state, diagonal  # Each is as large as the next decomposition.
+                del (
+                    found,
+                    mix,
+                    cycle,
+                    state,
+                    diagonal,
+                )  # Each is as large as the next decomposition.
         return Failure(f"it had not converged after {MAX_STEPS} steps")
 
-    def _state(self, cycles: list[Cycle], beyond: Array) -> _State:
-        xp, (values, _, ends) = self.backend.xp, cycles[-1]
-        overlap = beyond @ beyond.T
+    def _decomposed(
+        self, projected: Array, span: Array, beyond: Array, blind: bool
+    ) -> list[Array] | None:
+        """Return the Ritz values, their rotation and the overlap of the rows `beyond` the span."""
+        backend, xp, used = self.backend, self.backend.xp, span.shape[0]
+        skew = None
+        if blind:
+            skew = xp.max(xp.abs(backend.product(span, span.T) - backend.eye(used, self.dtype)))
+            projected = xp.where(xp.isfinite(projected), projected, 0.0)
+        small = holder_for(backend, projected.shape, all_vectors=True) is not backend
+        parts = [projected] if small else backend.top_eigh(projected, used)
+        *parts, overlap, skew = fetched(self.ledger, *parts, beyond @ beyond.T, skew)
+        if blind and not skew <= _SKEW * backend.precision(self.dtype).eps:
+            return None
+        return [*(self.ledger.top_eigh(parts[0], used) if small else parts), overlap]
+
+    def _state(self, cycles: list[Cycle], overlap: Array) -> _State:
+        xp, (values, _, ends) = self.ledger.xp, cycles[-1]
         residuals = xp.sqrt(xp.abs(xp.sum((ends @ overlap) * ends, axis=1)))
         eps, largest = self.backend.precision(self.dtype).eps, abs(float(values[0]))
         level = max(largest, (largest * self.removed) ** 0.5, 16 * eps * self.removed)
@@ -137,26 +187,29 @@ class Lanczos(NamedTuple):
 
     def _error(self, state: _State, count: int, tol: float) -> tuple[float, int]:
         """Return a number under 1 if the first pairs are done, and the start vectors to spare."""
-        backend, xp, (*earlier, cycle) = self.backend, self.backend.xp, state.cycles
+        backend, xp, (*earlier, cycle) = self.ledger, self.ledger.xp, state.cycles
         values, residuals = cycle.values[:count], state.residuals[:count]
         error = float(xp.max(residuals / (tol * xp.abs(values) + state.rounding)))
         spare = cycle.starts.shape[1]
         if error > 1:
             return error, spare
-        precision = backend.precision(self.dtype)
+        precision = self.backend.precision(self.dtype)
         margin, noise = max(tol, precision.relative), precision.absolute / precision.eps
         level = abs(float(values[-1])) * (1 + margin) + 2 * state.rounding
         spare -= largest_tie(backend, values, residuals, level, state.rounding)
         if spare < _LEAST_SPARE:
             return math.inf, spare
-        cycles, size = [*earlier, cycle.without_leading(count)], self.operator.size
+        # Copies of the last value could use up the start between them, so they must give evidence.
+        above = int(xp.count_nonzero(values > level))
+        found = count if above + 1 >= count else above
+        cycles, size = [*earlier, cycle.without_leading(found)], self.operator.size
         return doubt(
             backend, cycles, state.overlap, level, noise * state.rounding, size, spare
         ), spare
 
     def _count(self, state: _State, wanted: Wanted, complete: bool) -> int:
         """Return the count wanted or, for a fraction not yet reached, an estimate of it."""
-        backend, xp, values = self.backend, self.backend.xp, state.cycles[-1].values
+        backend, xp, values = self.ledger, self.ledger.xp, state.cycles[-1].values
         count, known = wanted.among(xp, values), values.shape[0]
         if wanted.fraction is None or complete:
             return min(count, known) if complete else count
@@ -169,8 +222,8 @@ class Lanczos(NamedTuple):
 
     def _refuse_if_proved(self, state: _State, wanted: Wanted) -> None:
         """Refuse a fraction once the values known to be the leading ones put it past the limit."""
-        backend, xp, values = self.backend, self.backend.xp, state.cycles[-1].values
-        rough = backend.cast(state.residuals > _ROUGH * values, self.dtype)
+        backend, xp, values = self.ledger, self.ledger.xp, state.cycles[-1].values
+        rough = backend.cast(state.residuals > _ROUGH * values, values.dtype)
         settled = int(xp.count_nonzero(xp.cumulative_sum(rough)[:-1] == 0))
         for count in {settled, settled // 2, settled // 8, min(settled, 1)} - {0}:
             error, spare = self._error(state, count, _ROUGH)

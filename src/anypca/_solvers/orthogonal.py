@@ -4,10 +4,41 @@ import math
 
 import numpy as np
 
-from anypca._backends import Array, Backend
+from anypca._backends import Array, Backend, DType
 
 #: Sums of up to so many equal terms keep axes orthonormal, and a QR within the float64 floor.
 _PANEL, _QR_ROWS = 2**15, 2**12
+#: Added to the diagonal, this lets Cholesky QR begin on rows with a condition number up to 1e12.
+_SHIFT = 1e-11
+
+
+def random_rows(
+    backend: Backend, rng: np.random.Generator, shape: tuple[int, int], dtype: DType
+) -> Array:
+    """Return independent rows of unit variance that favour no direction.
+
+    Drawing them all would take the host longer than a GPU takes for a pass. The fractions of large
+    products are uniform, and a sum of such is small no more often than a normal number is.
+    """
+    if not backend.is_remote:
+        return backend.random(rng, shape, dtype)
+    factors = backend.from_numpy(rng.uniform(2**15, 2**16, sum(shape)))
+    products = factors[: shape[0], None] * factors[shape[0] :]
+    return backend.cast(products - backend.xp.round(products), dtype) * 12**0.5
+
+
+def blindly_orthonormal(backend: Backend, rows: Array, rounds: int = 2) -> Array:
+    """Orthonormalise rows in order by shifted Cholesky QR (Fukaya et al., 2020), reading nothing.
+
+    Two rounds are enough up to a condition number of 1e6. Zero rows give NaN.
+    """
+    wide = backend.cast(rows, backend.wide)
+    for done in range(rounds):
+        overlap = (backend.product if rows.ndim == 2 else backend.matmul)(wide, wide.mT)
+        if not done and rounds > 1:
+            overlap = overlap + _SHIFT * backend.eye(rows.shape[-2], backend.wide) * overlap
+        wide = backend.over_cholesky(overlap, wide)
+    return backend.cast(wide, rows.dtype)
 
 
 def without(rows: Array, basis: Array) -> Array:
@@ -25,15 +56,24 @@ def _overlap(backend: Backend, rows: Array) -> Array:
     return backend.cast(total.total(), rows.dtype)
 
 
-def orthonormal(backend: Backend, rows: Array, against: Array | None = None) -> Array:
+def orthonormal(
+    backend: Backend, rows: Array, against: Array | None = None, blind: bool = False
+) -> Array:
     """Orthonormalise rows in order, and against a basis. Dependent ones get new directions.
 
     Cholesky QR is all large products. It loses digits with the condition number, so it is
-    repeated until a round has had little to do.
+    repeated until a round has had little to do. If `blind`, it is repeated once, and dependent
+    rows may come out wrong.
     """
     xp, eps = backend.xp, backend.precision(rows.dtype).eps
     count = rows.shape[0]
     if not count:
+        return rows
+    if blind:
+        for _ in range(1 if against is None else 2):
+            if against is not None:
+                rows = rows - backend.product(rows, against.T) @ against
+            rows = blindly_orthonormal(backend, rows, rounds=1)
         return rows
     for attempt in range(8):
         lost: Array | float = 0.0
@@ -91,6 +131,8 @@ def completed(backend: Backend, axes: Array, live: Array | None) -> Array:
     # Cholesky QR reads a value, which is free in host memory but makes a device wait.
     if backend.is_plain and axes.ndim == 2:
         return orthonormal(backend, axes)
+    if backend.is_remote:  # A GPU's QR takes the matrices of a stack one by one.
+        return blindly_orthonormal(backend, axes, rounds=3)
     long = axes.shape[-1] > _QR_ROWS
     return backend.cast(
         backend.qr(backend.cast(axes, backend.wide if long else axes.dtype).mT).mT, axes.dtype

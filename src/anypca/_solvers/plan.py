@@ -17,8 +17,6 @@ from anypca._solvers.eigenpairs import Wanted
 MAX_RESULT = 2**30
 #: Whole weights add null components as repeated rows would, but only up to this many in all.
 _MAX_PADDED = 1024
-#: Under so many small calls' worth of arithmetic, float32 products save less than a retry costs.
-_TRIVIAL_CALLS = 30
 #: Up to this size a decomposition is too cheap to be worth narrowing.
 _SMALL_MATRIX = 48
 #: Past this share of the longer side, the last singular values are small whatever the data.
@@ -32,6 +30,8 @@ class Attempt(NamedTuple):
     wide_products: bool = True
     wide_solver: bool = True
     refined: bool = False
+    #: Whether the axes come from a float16 product, and only their check from those products.
+    proposed: bool = False
 
     @property
     def iterates(self) -> bool:
@@ -77,8 +77,13 @@ class Problem(NamedTuple):
     traced: bool
     differentiated: bool
     may_iterate: bool
-    fetch_cost: float
+    fetches: int
+    multiplies_sparse: bool
     costs: Costs
+
+    @property
+    def can_narrow(self) -> bool:
+        return self.can_widen and not self.start_wide
 
     @property
     def cells(self) -> int:
@@ -112,7 +117,8 @@ def plan_for(source: Source, options: Options, derivatives: Backend | None) -> P
         traced,
         derivatives is not None,
         not traced and (derivatives is None or derivatives.calls_back),
-        source.fetch_cost,
+        source.fetches,
+        source.nonzeros is not None and backend.sparse.dense_product_fill > 0,
         backend.costs,
     )
     return (_plan if traced else _cached_plan)(problem, options.solver)
@@ -175,16 +181,18 @@ def _attempts(problem: Problem, solver: str) -> list[Attempt]:
     """Choose the precisions: float32 first only where it is likely to be enough, and faster."""
     n, d, wanted = problem.rows, problem.width, problem.wanted
     direct, counted = solver in ("covariance", "gram"), wanted.fraction is None
-    narrow = problem.can_widen and not problem.start_wide and solver != "svd"
+    narrow = problem.can_narrow and solver != "svd"
     narrow = narrow and not (counted and wanted.at_most > _NEARLY_ALL * max(n, d))
     if direct:
         size, arithmetic = n if solver == "gram" else d, problem.matrices * n * d * min(n, d)
-        worth_it = arithmetic >= _TRIVIAL_CALLS * problem.costs.call and problem.nonzeros is None
+        worth_it = arithmetic >= problem.costs.trivial and problem.nonzeros is None
         narrow = narrow and worth_it
         # Wide products of most components were chosen because the last ones may be small.
         narrow_solver = problem.can_widen and size > _SMALL_MATRIX
         narrow_solver = narrow_solver and (narrow or not counted or 2 * wanted.at_most < size)
-        attempts = [Attempt(solver, not narrow, False)] * narrow_solver
+        proposes = narrow and costs.saved_by_proposal(problem, solver) > 0
+        attempts = [Attempt(solver, False, False, proposed=True)] * proposes
+        attempts += [Attempt(solver, not narrow, False)] * narrow_solver
         attempts += [Attempt(solver, False)] * narrow
     else:
         attempts = [Attempt(solver, False, False)] * narrow

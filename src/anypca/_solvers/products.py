@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import Array
+from anypca._backends import Array, backend_of
 from anypca._centring.operator import Centred
-from anypca._solvers.orthogonal import orthonormal, without
+from anypca._ledger import as_float, fetched, if_small, on
+from anypca._solvers.orthogonal import orthonormal, random_rows, without
 
 #: Random vectors that sample what a solver has not searched; more where they must find its size.
 _PROBES, _TRACE_PROBES = 4, 32
@@ -39,26 +40,39 @@ class Products:
             )
         return product
 
+    def within(self, span: Array) -> tuple[Array, Array, Array]:
+        """Return the Ritz values, vectors and residuals of orthonormal rows, from one pass."""
+        backend, product, dtype = self.centred.backend, self.apply(span), self.centred.dtype
+        projected = backend.cast(product, backend.wide) @ backend.cast(span, backend.wide).T
+        projected = if_small(projected, all_vectors=True)
+        values, mix = backend_of(projected).top_eigh(projected, span.shape[0])
+        sizes, mix = (as_float(backend, x, backend, dtype) for x in (values, mix))
+        axes = mix @ span
+        return values, axes, mix @ product - sizes[:, None] * axes
+
     def is_spoilt(self) -> bool:
         """Tell whether the last product erred enough to spoil even the first component."""
-        backend, promise = self.centred.backend, self.centred.source.promise
-        if not self.errors or self.centred.dtype == backend.wide:
+        centred, promise = self.centred, self.centred.source.promise
+        # Asking would make a GPU wait at every step. The certificate tells at the end.
+        if not self.errors or centred.dtype == centred.backend.wide or centred.backend.is_remote:
             return False
+        backend = centred.backend
         self.largest = max(self.largest, backend.total(self.quotients[-1]))
         slack = promise.square_slack(self.largest, self.largest)
         return bool(_SAFETY * backend.total(abs(self.errors[-1])) > slack)
 
     def judged(self, values: Array) -> dict[str, Any]:
         """Return the errors of these leading values, as `Eigenpairs` holds them."""
-        backend, xp, slack = (
-            self.centred.backend,
-            self.centred.backend.xp,
-            self.centred.source.promise.square_slack,
+        centred, backend, xp = self.centred, self.centred.ledger, self.centred.ledger.xp
+        values, slack = (
+            backend.cast(on(backend, values), backend.wide),
+            centred.source.promise.square_slack,
         )
-        values, eps = backend.cast(values, backend.wide), backend.precision(self.centred.dtype).eps
+        eps = centred.backend.precision(centred.dtype).eps
         error, drift = _SAFETY * eps * xp.abs(values[:1]), 0.0
         if self.errors:
-            quotients, errors = xp.concat(self.quotients), xp.concat(self.errors)
+            both = on(backend, centred.backend.xp.concat([*self.quotients, *self.errors]))
+            quotients, errors = both[: both.shape[0] // 2], both[both.shape[0] // 2 :]
             # Each error belongs to values of its own size, and a share of all mixes into the last.
             own = errors / (slack(xp.maximum(quotients, values[-1]), values[0]) + eps * eps)
             own = xp.linalg.vector_norm(own) * slack(values, values[0])
@@ -81,20 +95,18 @@ def leftover_sums(
     `span` has been searched, and has these Ritz values and residual norms. Its share is exact. One
     more product samples the rest, which is flat enough for few vectors once the top is out of it.
     """
-    backend, xp, (searched, size) = centred.backend, centred.backend.xp, span.shape
-    values, residuals = backend.cast(values, backend.wide), backend.cast(residuals, backend.wide)
-    total = backend.total(values[count:])
-    squares = backend.total(values[count:] ** 2 + 2 * residuals[count:] ** 2)
+    backend, ledger, (searched, size) = centred.backend, backend_of(values), span.shape
+    values, residuals = ledger.cast(values, ledger.wide), ledger.cast(residuals, ledger.wide)
+    total = ledger.total(values[count:])
+    squares = ledger.total(values[count:] ** 2 + 2 * residuals[count:] ** 2)
     probes = min(size - searched, _PROBES if trace else _TRACE_PROBES)
     if not probes:
         return total, squares
-    rows = orthonormal(
-        backend,
-        backend.random(np.random.default_rng(searched), (probes, size), centred.dtype),
-        span,
-    )
+    rows = random_rows(backend, np.random.default_rng(searched), (probes, size), centred.dtype)
+    rows = orthonormal(backend, rows, span, blind=backend.is_remote)
     product = backend.cast(without(apply(rows), span), backend.wide)
-    sampled = abs(backend.total(product * rows))
-    rest = trace - backend.total(values) if trace else sampled * (size - searched) / probes
-    typical = float(xp.sum(product * product)) / sampled if sampled else 0.0
+    sums = (backend.xp.sum(product * each) for each in (rows, product))
+    sampled, second = (abs(float(each)) for each in fetched(ledger, *sums))
+    rest = trace - ledger.total(values) if trace else sampled * (size - searched) / probes
+    typical = second / sampled if sampled else 0.0
     return total + rest, squares + abs(rest) * min(typical, abs(rest))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from anypca._ledger import fetched
 from anypca._solvers.eigenpairs import Eigenpairs, Task, of_iteration
 from anypca._solvers.orthogonal import orthonormal
 from anypca._solvers.products import Products, leftover_sums
@@ -29,19 +30,12 @@ def solve(task: Task) -> Eigenpairs:
         product = products.apply(rows)
     # Solving within the span makes each value the variance of its scores, and these uncorrelated.
     span = orthonormal(backend, product)
-    product = products.apply(span)
-    values, mix = backend.top_eigh(
-        backend.cast(product, backend.wide) @ backend.cast(span, backend.wide).T, shape[0]
-    )
-    judged = products.judged(values[:count])
-    mix = backend.cast(mix, centred.dtype)
-    axes = mix @ span
-    residuals = xp.linalg.vector_norm(
-        mix @ product - backend.cast(values, centred.dtype)[:, None] * axes, axis=1
-    )
+    values, axes, residuals = products.within(span)
+    values, residuals = fetched(centred.ledger, values, xp.linalg.vector_norm(residuals, axis=1))
+    judged, eps = products.judged(values[:count]), backend.precision(centred.dtype).eps
     # Values this small are the rounding of the products, not variance.
-    values = xp.where(values > 16 * backend.precision(centred.dtype).eps * values[0], values, 0.0)
+    values = centred.ledger.xp.where(values > 16 * eps * values[0], values, 0.0)
     leftover = (0.0, 0.0)
-    if count < backend.total(centred.rank):
+    if count < centred.ledger.total(centred.rank):
         leftover = leftover_sums(centred, products.apply, span, values, residuals, count, trace=1.0)
-    return of_iteration(backend, values[:count], axes[:count, :], leftover, **judged)
+    return of_iteration(centred, values[:count], axes[:count, :], leftover, **judged)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from anypca._backends import Array, Backend, DType
+from anypca._backends import Array, Backend, DType, backend_of
 from anypca._centring.operator import Centred
 from anypca._centring.statistics import Statistics
+from anypca._ledger import beside, on
 from anypca._solvers.certificate import is_live
 from anypca._solvers.complement import Complement
 from anypca._solvers.eigenpairs import Eigenpairs
@@ -59,7 +60,7 @@ def in_data_units(
     centred: Centred, pairs: Eigenpairs, plan: Plan, mean: Array, report: Report, full_rank: bool
 ) -> Solution:
     """Set null components to 0, give them axes, and undo the normalisation."""
-    backend, xp, source, rank = centred.backend, centred.backend.xp, centred.source, centred.rank
+    backend, xp, source, rank = centred.ledger, centred.ledger.xp, centred.source, centred.rank
     values, axes, leftover, squares = pairs[:4]
     count, largest = plan.n_components, values[..., :1]
     if count is None:
@@ -67,7 +68,7 @@ def in_data_units(
     if not count:  # One component was found all the same, to know the spread of the rest.
         leftover, squares = xp.where(rank > 1, leftover, 0.0) + largest, squares + largest**2
     full_rank = full_rank and count <= values.shape[-1]
-    values, axes = _sized(backend, values, count, -1), _sized(backend, axes, count, -2)
+    values, axes = _sized(values, count, -1), _sized(axes, count, -2)
     others = rank - count
     real = (leftover > source.promise.floor**2 * others * largest) & (others > 0)
     live = None if full_rank else is_live(centred, values)
@@ -75,7 +76,7 @@ def in_data_units(
         values = xp.where(live, values, 0.0)
         real = real & xp.all(live, axis=-1, keepdims=True)
     if live is not None or not pairs.is_orthonormal:
-        axes = completed(backend, axes, live)
+        axes = completed(backend_of(axes), axes, beside(axes, live))
     leftover = xp.where(real, leftover, 0.0)
     spread = xp.minimum(leftover * leftover / squares, others)
     arrays = {
@@ -92,29 +93,33 @@ def in_data_units(
     rest: Any = None
     if pairs.others is not None:
         size = min(source.shape) - min(count or 1, *source.shape)
-        rest_values = xp.sqrt(xp.abs(_sized(backend, pairs.others[0], size, -1))) * centred.gain
-        rest = (rest_values, _sized(backend, pairs.others[1], size, -2))
+        rest_values = xp.sqrt(xp.abs(_sized(pairs.others[0], size, -1))) * centred.gain
+        rest = (rest_values, _sized(pairs.others[1], size, -2))
     elif plan.differentiated:
-        rest = [Complement(centred, values, xp.where(values[:, None] > 0, axes, 0.0))]
+        values, axes = on(centred.backend, values), on(centred.backend, axes)
+        rest = [
+            Complement(centred, values, centred.backend.xp.where(values[:, None] > 0, axes, 0.0))
+        ]
     return Solution(arrays, report, full_rank, rest)
 
 
-def _sized(backend: Backend, x: Array, size: int, axis: int) -> Array:
+def _sized(x: Array, size: int, axis: int) -> Array:
     """Cut an axis to this size, or pad it with zeros: there may be more components than rows."""
     if x.shape[axis] == size:
         return x
     if x.shape[axis] > size:
         return x[..., :size] if axis == -1 else x[..., :size, :]
-    shape = list(x.shape)
+    backend, shape = backend_of(x), list(x.shape)
     shape[axis] = size - shape[axis]
     return backend.xp.concat([x, backend.full(tuple(shape), 0.0, x.dtype)], axis=axis)
 
 
 def joined(backend: Backend, parts: Sequence[Solution], stack: tuple[int, ...]) -> Solution:
     """Return the solution of a stack from those of its pieces, each a matrix or several."""
-    xp, first = backend.xp, parts[0]
+    first = parts[0]
 
     def stacked(arrays: list[Array]) -> Array:
+        arrays, xp = [beside(arrays[0], x) for x in arrays], backend_of(arrays[0]).xp
         pairs = zip(arrays, parts, strict=True)
         arrays = [
             x if part.arrays["leftover"].ndim else xp.expand_dims(x, axis=0) for x, part in pairs

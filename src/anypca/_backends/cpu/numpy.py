@@ -10,12 +10,13 @@ import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from anypca._backends.base import MB, Backend, CrossSum
+from anypca._backends.base import Backend
+from anypca._backends.costs import MB
 from anypca._backends.cpu.lapack import leading_eigh
 from anypca._backends.cpu.lean import LEAN_NUMPY
-from anypca._backends.cpu.subspace import leading_of_stack
 from anypca._backends.cpu.threads import CORES
 from anypca._backends.cpu.tiles import MAX_THIN, UNPACKED_KERNELS, UNPACKED_WORK, tiled_product
+from anypca._backends.cross_sum import CrossSum
 from anypca._backends.place import as_row
 from anypca._backends.sparse import SparseFormat
 from anypca._backends.types import DType, Native
@@ -126,6 +127,11 @@ class NumPyBackend(Backend):
     def to_numpy(self, x: Native) -> Native:
         return x
 
+    def copy(self, x: Native, into: Native) -> None:
+        """Copy a large array on all cores: one alone cannot feed a GPU's link."""
+        pairs = list(zip(_split(into, CORES.workers()), _split(x, CORES.workers()), strict=True))
+        CORES.map(lambda pair: np.copyto(*pair), pairs)
+
     def freeze(self, x: Native) -> Native:
         # Unlike a flag, a buffer of bytes cannot be made writable again, nor be another's memory.
         x = np.asarray(x)
@@ -150,6 +156,9 @@ class NumPyBackend(Backend):
 
     def dots(self, left: Native, right: Native, axis: int) -> Native:
         return np.einsum("...j,...j->..." if axis == -1 else "...ij,...ij->...j", left, right)
+
+    def column_means(self, x: Native) -> Native:
+        return self.full(x.shape[-2:-1], 1 / x.shape[-2], x.dtype) @ x
 
     def weighted_sums(self, weights: Native, x: Native) -> Native:
         # Threads woken for a product would spin on while SciPy's multiply the next block.
@@ -200,8 +209,7 @@ class NumPyBackend(Backend):
 
     def top_eigh(self, matrix: Native, count: int) -> tuple[Native, Native]:
         if matrix.ndim > 2:
-            precision = self.precision(matrix.dtype)
-            return self._over_stack(lambda part: leading_of_stack(part, count, precision), matrix)
+            return self._descending(*self._over_stack(np.linalg.eigh, matrix))
         with self._cores_for(matrix):
             values, vectors = leading_eigh(matrix, count)
         return values[::-1], vectors.T[::-1].copy()
@@ -216,6 +224,9 @@ class NumPyBackend(Backend):
         with self._cores_for(matrix):
             return np.linalg.qr(matrix, mode="r") if triangle else np.linalg.qr(matrix)[0]
 
+    def _descending(self, values: Native, columns: Native) -> tuple[Native, Native]:
+        return values[..., ::-1], np.ascontiguousarray(columns.mT[..., ::-1, :])
+
     def inverse_stack(self, stack: Native) -> Native:
         if stack.shape[-1] > 12:
             return super().inverse_stack(stack)
@@ -228,6 +239,9 @@ class NumPyBackend(Backend):
             work -= column[:, None] * row
             work[pivot] = row
         return np.moveaxis(work, -1, 0)
+
+    def is_definite(self, matrix: Native) -> bool:
+        return not scipy.linalg.get_lapack_funcs("potrf", (matrix,))(matrix.T, clean=0)[1]
 
     def inverse_cholesky(self, matrix: Native) -> Native | None:
         potrf, trtri = scipy.linalg.get_lapack_funcs(("potrf", "trtri"), (matrix,))
