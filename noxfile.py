@@ -1,5 +1,6 @@
 """Checks, tests and benchmarks. `nox` runs the default ones; `nox --list` names all."""
 
+import os
 from pathlib import Path
 
 import nox
@@ -13,10 +14,11 @@ ROOT = Path(__file__).parent.resolve()
 #: For each backend, the groups to install and the names that pytest knows it by.
 BACKENDS = {
     "numpy": (["data"], ["numpy"]),
-    "torch": (["torch"], ["torch", "torch-native"]),
+    "torch": (["torch"], ["torch", "torch-sim"]),
+    "cupy-sim": ([], ["cupy-sim"]),
     "array-api-strict": (["strict"], ["strict", "strict-no-float64"]),
     "jax": (["jax"], ["jax"]),
-    "cupy": (["cupy"], ["cupy"]),
+    "cupy": ([f"cuda{os.environ.get('CUDA_MAJOR', 12)}"], ["cupy"]),
     "torch-cuda": (["torch"], ["torch-cuda"]),
 }
 

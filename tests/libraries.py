@@ -105,7 +105,7 @@ def _cupy(name):
 
 
 def tune(library, monkeypatch, card="data centre", scaled_down=False):
-    """Plan for a `card`. If `scaled_down`, small inputs take the attempts and blocks of large ones."""
+    """Plan for a `card`. If `scaled_down`, small inputs take the attempts of large ones."""
     backend, card = backend_of(library([0.0])), CARDS[card]
     costs, block = card.costs, card.block_bytes
     if scaled_down:

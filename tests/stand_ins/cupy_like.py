@@ -22,13 +22,13 @@ UFUNCS = """abs add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise
 cos divide equal exp floor floor_divide greater greater_equal hypot invert isfinite isinf isnan
 left_shift less less_equal log log2 maximum minimum multiply negative not_equal power remainder
 right_shift sin sqrt square subtract"""
-FUNCTIONS = """all any arange argmax argsort ascontiguousarray concatenate count_nonzero cumsum empty
-eye full max mean min nonzero ones ones_like round searchsorted sort stack sum take take_along_axis
-tile trace triu var where zeros zeros_like"""
+FUNCTIONS = """all any arange argmax argsort concatenate count_nonzero cumsum empty eye full max
+mean min nonzero ones ones_like round searchsorted sort stack sum take take_along_axis tile trace
+triu var where zeros zeros_like"""
 VIEWS = "broadcast_to diagonal expand_dims flip moveaxis reshape swapaxes transpose"
-AS_IN_NUMPY = """bool_ dtype e finfo float16 float32 float64 iinfo inf int8 int16 int32 int64 integer
-issubdtype nan pi result_type uint8 uint16 uint32 uint64 complex64 complex128 intp
-floating complexfloating signedinteger unsignedinteger"""
+AS_IN_NUMPY = """bool_ complex64 complex128 complexfloating dtype e finfo float16 float32 float64
+floating iinfo inf int8 int16 int32 int64 integer intp issubdtype nan pi result_type signedinteger
+uint8 uint16 uint32 uint64 unsignedinteger"""
 OPERATORS = {
     **{"add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power"},
     **{"floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and", "or": "bitwise_or"},
@@ -250,8 +250,8 @@ class ndarray:
         return launched("copy", [self.held], self.held.copy(order))
 
     def astype(self, dtype, order="K", copy=True):
-        if not copy and self.dtype == dtype:
-            return self
+        if self.dtype == dtype:
+            return self.copy(order) if copy else self
         with np.errstate(all="ignore"):
             return launched(
                 "astype", [self.held], flushed(flushed(bare(self)).astype(dtype, order))

@@ -205,8 +205,7 @@ class Backend(Place):
             return min(max(width, RUN // 4), RUN)
         if dtype == self.xp.float16:  # Its own rounding dwarfs that of far longer sums.
             return 16 * RUN
-        rows = width if dtype == self.wide else 4 * width
-        return min(max(RUN, 1 << (rows - 1).bit_length()), _LONGEST_RUN)
+        return min(max(RUN, 1 << (4 * width - 1).bit_length()), _LONGEST_RUN)
 
     def cross_sum(self) -> CrossSum:
         return CrossSum(self)

@@ -6,7 +6,7 @@ MB = 2**20
 
 
 class Costs(NamedTuple):
-    """A device's overheads, in the float32 operations that a large product does in the same time."""
+    """A device's overheads, in the float32 operations of a large product that take as long."""
 
     call: float  #: one small array operation
     stream: float  #: reading one cell from memory

@@ -35,6 +35,8 @@ def in_runs(backend: "Backend", x: Array, y: Array, run: int) -> Array:
 
 def _summed(backend: "Backend", products: Array) -> Array:
     xp, (*leading, runs, height, width) = backend.xp, products.shape
+    if runs == 1:
+        return products[..., 0, :, :]
     if not backend.is_remote:
         return xp.sum(products, axis=-3, dtype=backend.wide)
     if runs < 4 * _GROUP:

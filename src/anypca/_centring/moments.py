@@ -1,5 +1,6 @@
 """`Moments`: all that PCA needs to know of some rows, in a form that adds up."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,8 +29,10 @@ _STATE_VERSION = 1
 _SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "low", "high")
 
 
-def _small_batch(width: int) -> int:
+def _small_batch(backend: Backend, width: int) -> int:
     """Return the rows under which a batch waits, as each merge passes over the square matrix."""
+    if backend.is_remote:  # A GPU also needs many rows to be worth the calls of a pass.
+        return max(512, backend.block_budget // (16 * width))
     return max(512, min(4 * width, 2**20 // width))
 
 
@@ -210,7 +213,7 @@ class Moments:
             _waiting=self._waiting + other._waiting,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
-        enough = max(2048, 2 * _small_batch(self.n_features))
+        enough = max(2048, 2 * _small_batch(self._backend, self.n_features))
         full = rows >= enough or len(merged._waiting) >= _MAX_WAITING
         return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
 
@@ -237,7 +240,7 @@ class Moments:
         if not self._waiting:
             return self._summed
         backend = self._backend
-        with backend.guard(self.n_features * _small_batch(self.n_features)):
+        with backend.guard(self.n_features * _small_batch(backend, self.n_features)):
             waiting = _measure(
                 DenseSource(
                     backend, backend.xp.concat(self._waiting), Facts(Passes(), grain=self._grains())
@@ -283,12 +286,12 @@ def moments_of(
     target = None if device is None else backend_at(device)
     backend, summed = target or opened.backend, None
     waiting: tuple[Array, ...] = ()
-    waits = patient and 0 < rows < _small_batch(width) and weights is None
+    waits = patient and 0 < rows < _small_batch(backend, width) and weights is None
     with backend.guard(0 if waits else rows * width):
         source = as_source(opened, weights, target, progress)
         if waits and isinstance(source, DenseSource):
             copy = backend.xp.astype(source.data[...], source.dtype, copy=True)
-            if not backend.all(backend.xp.isfinite(copy)):
+            if not math.isfinite(backend.total(copy)):
                 refuse_bad_cells(backend, copy, gaps, names=opened.names)
             waiting = (copy,)
         elif source.count.rows:

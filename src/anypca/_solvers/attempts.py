@@ -34,9 +34,12 @@ def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -
     backend, made = source.backend, plan.attempts[0]
     centred: Centred | None = None
     pairs: Eigenpairs | None = None
-    verdict, stalled, coarse = Verdict.NULLS, "", False
+    verdict, stalled = Verdict.NULLS, ""
+    coarse: set[str] = set()  # The solvers for which float32 products have proved too coarse.
     for attempt in plan.attempts:
-        if (coarse and not attempt.wide_products) or (stalled and attempt.iterates):
+        if (attempt.solver in coarse and not attempt.wide_products) or (
+            stalled and attempt.iterates
+        ):
             continue
         if centred is None or attempt.wide_products != made.wide_products:
             centred, pairs = None, None  # Frees the last matrix before the next is formed.
@@ -48,14 +51,15 @@ def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -
         ]
         result = solver(Task(centred, plan.wanted, options, *settings))
         if isinstance(result, Failure):
-            coarse, pairs = coarse or result.too_coarse, None
+            coarse, pairs = coarse | {attempt.solver} if result.too_coarse else coarse, None
             stalled = "" if result.too_coarse else result.reason or stalled
             continue
         pairs = result
         verdict = Verdict.NULLS if source.traced else certify(centred, pairs)
         if verdict in (Verdict.PASSED, Verdict.NULLS):
             break
-        coarse = coarse or (verdict is Verdict.COARSE_PRODUCTS and not attempt.proposed)
+        if verdict is Verdict.COARSE_PRODUCTS and not attempt.proposed:
+            coarse.add(attempt.solver)
     if centred is None or pairs is None:
         raise np.linalg.LinAlgError(
             f"The Krylov solver stopped, as {stalled}. Pass a looser tol or another count."

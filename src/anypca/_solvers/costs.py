@@ -163,7 +163,7 @@ def direct(problem: Any, solver: str) -> float:
     """Estimate forming the covariance or the Gram matrix, and decomposing it."""
     n, d, double, costs = problem.rows, problem.width, problem.double, problem.costs
     size, length, passes = (n, d, 3) if solver == "gram" else (d, n, 1)
-    # Sparse data is multiplied in the widest float: as dense runs of rows, unless it is very sparse.
+    # Sparse data is multiplied in the widest float, and on a GPU as dense runs of rows.
     wide = double or problem.nonzeros is not None
     product = float(length) * size**2 * work_factor(wide, costs)
     if problem.nonzeros is not None and problem.multiplies_sparse:

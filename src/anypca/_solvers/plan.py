@@ -149,7 +149,13 @@ def _plan(problem: Problem, asked: str) -> Plan:
             solver, reason = direct, "traced code cannot iterate, so it takes a direct solver"
     attempts = _attempts(problem, solver if problem.matrices else "svd")
     if solver == "krylov" and direct is not None:
-        attempts += _attempts(problem, direct)
+        others = _attempts(problem, direct)
+        # A formed matrix resolves a steeper spectrum in float32 than Krylov's products do.
+        narrow, wide = Attempt(direct, wide_products=False), problem._replace(double=True)
+        dear = problem.costs.double > 2 and work[direct] < costs.krylov(wide, wanted.at_most)
+        if dear and asked == "auto" and narrow in others:
+            attempts.insert(1, others.pop(others.index(narrow)))
+        attempts += others
     if problem.traced:  # No verdict can be read, so this must be an attempt that cannot fail.
         attempts = [Attempt(solver if problem.can_widen else "svd")]
     complete = problem.differentiated and not (problem.matrices > 1 and attempts[0].iterates)
