@@ -87,6 +87,20 @@ def test_a_training_step(xp):
     assert bill.waits <= 3
 
 
+@pytest.mark.only("torch-sim")
+@pytest.mark.parametrize("momentum", [None, 0.1])
+def test_the_layer_never_waits_between_refreshes(xp, momentum):
+    layer = anypca.nn.PCA(256, 16, momentum=momentum, refresh_every=10, device=xp.device)
+    x, real = xp(rows(2048, 256)), xp(np.arange(2048) % 3 > 0)
+    layer(x), layer(x)
+    training, masked = cost_of(layer, x), cost_of(layer, x, real)
+    assert training.launches <= 30
+    assert training.waits == masked.waits == 0
+    bill = cost_of(layer.eval(), x.bfloat16())
+    assert bill.launches <= 6
+    assert bill.waits == 0
+
+
 @pytest.mark.parametrize("entry", ["fit", "sent", "transform", "stream"])
 def test_no_cost_of_a_block_grows_with_the_input(xp, monkeypatch, entry):
     backend, X = backend_of(xp([0.0])), rows(2**16, 64)

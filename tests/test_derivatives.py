@@ -30,6 +30,7 @@ SMOOTH = {
 def check_two_orders(function, *inputs):
     torch = pytest.importorskip("torch")
     inputs = [x.requires_grad_() for x in inputs]
+    torch.manual_seed(0)  # It draws the gradients that come in.
     assert torch.autograd.gradcheck(function, inputs, check_forward_ad=True, fast_mode=True)
     # A step opens a tie to a gap of its own size, beside which gradients round by eps over it.
     modes = {"check_fwd_over_rev": True, "fast_mode": True}

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import os
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -174,30 +172,130 @@ def test_compiles_in_training_and_whole_in_eval(xp, layer):
     assert_close(torch.compile(pca.eval(), backend="aot_eager", fullgraph=True)(x), eager.eval()(x))
 
 
-BATCH_SIZES = [(40, 3), (0, 17), (25, 25), (1, 0)]
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("second", ["another view", "the same rows"])
+def test_checkpointing_two_views_before_one_backward(xp, dtype, layer, reentrant, second):
+    seeds = (0, 1) if second == "another view" else (0, 0)
+    gradients = []
+    for call in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        pca = layer(8, 3, whiten=True, momentum=0.5)
+        pca(xp(decaying(30, 8, dtype, seed=5)))
+        views = [xp(decaying(30, 8, dtype, seed=seed)).requires_grad_() for seed in seeds]
+        (call(pca, views[0]).pow(4).sum() + call(pca, views[1]).pow(2).sum()).backward()
+        gradients.append([view.grad for view in views])
+    assert_close(*gradients)
 
 
-def train_one_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
-    torch.manual_seed(0)
-    net = torch.nn.Sequential(anypca.nn.PCA(6, 3), torch.nn.Linear(3, 1)).double()
-    parallel = torch.nn.parallel.DistributedDataParallel(net)
-    batches = torch.tensor(decaying(111, 6) + 50).split(np.ravel(BATCH_SIZES).tolist())[rank::2]
+@pytest.mark.only("torch-cpu", "torch-cuda")
+def test_an_average_of_layers_is_a_pca(xp, layer):
+    pca = layer(6, 3, momentum=1.0)
+    averaged = torch.optim.swa_utils.AveragedModel(pca, use_buffers=True)
+    batches = [decaying(50, 6, "float32", seed) for seed in range(4)]
     for batch in batches:
-        parallel(batch).sum().backward()
-    parallel(torch.full((4, 6), torch.nan if rank else 50.0, dtype=torch.float64))
-    torch.save(net[0].state_dict(), f"{folder}/{rank}.pt")
-    torch.distributed.barrier()
-    del parallel
-    torch.distributed.destroy_process_group()
+        pca(xp(batch))
+        averaged.update_parameters(pca)
+    x, values = xp(batches[0]), np.linalg.eigvalsh(np.mean([np.cov(b.T) for b in batches], axis=0))
+    scores, model = averaged.eval()(x), averaged.module.model
+    assert_allclose(xp.numpy(model.explained_variance), values[:2:-1], rtol=1e-4)
+    assert_close(scores, model.transform(x))
+
+
+def test_a_teacher_follows_copies_made_through_data(xp, layer):
+    x, student, teacher = xp(decaying(40, 6, "float32")), layer(6, 2), layer(6, 2).eval()
+    teacher(x), student(x)
+    for theirs, ours in zip(teacher.buffers(), student.buffers(), strict=True):
+        theirs.data.copy_(ours.data)
+    assert_close(teacher(x), student.eval()(x))
+
+
+@pytest.mark.parametrize("option", [{"whiten": True}, {"scale": True}, {"eps": 0.01}], ids=str)
+def test_the_state_of_other_options_is_refused_and_changes_nothing(xp, layer, option):
+    theirs, ours = layer(4, 2, **option), layer(4, 2)
+    theirs(xp(normal(9, 4)))
+    before = copy.deepcopy(ours.state_dict())
+    with pytest.raises(ValueError, match="with {}={}, but".format(*next(iter(option.items())))):
+        ours.load_state_dict(theirs.state_dict())
+    assert_close(ours.state_dict(), before)
+
+
+def test_a_live_state_loads_into_a_frozen_layer(xp, layer):
+    x, live, frozen = xp(normal(9, 4), "float32"), layer(4, 2), layer(4, 2, frozen=True)
+    frozen(x), live(x)
+    frozen.load_state_dict(live.state_dict())
+    assert_close(frozen(x), live.eval()(x))
+
+
+def test_null_components_do_not_wait_for_the_schedule(xp, layer):
+    pca = layer(6, 4, refresh_every=100)
+    for seed, live in enumerate([1, 3, 4]):
+        pca(xp(normal(2, 6, seed=seed)))
+        assert int(pca.model.explained_variance.count_nonzero()) == live
 
 
 @pytest.mark.only("torch-cpu")
-def test_ranks_hold_the_same_basis_of_all_rows(xp, tmp_path):
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path,), nprocs=2)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_close(first, second, atol=0, rtol=0)
-    expected = anypca.fit(np.vstack([decaying(111, 6) + 50, np.full((4, 6), 50)]), 3)
-    assert_allclose(first["deviations"], expected.deviations)
-    assert_allclose(first["components"].abs(), abs(expected.components), atol=1e-9)
+@pytest.mark.parametrize("kind", ["PCA", "Whiten"])
+@pytest.mark.parametrize("way", ["to_empty", "assigned"])
+def test_memory_that_was_never_written_gives_a_fresh_layer(xp, kind, way):
+    x, make = xp(decaying(30, 4, "float32")), getattr(anypca.nn, kind)
+    with torch.device("meta"):
+        built = make(4, 2)
+    if way == "to_empty":
+        built.to_empty(device="cpu")
+    for name, buffer in built.named_buffers() if way == "assigned" else ():
+        setattr(built, name, torch.full_like(buffer, 7, device="cpu"))
+    assert_close(built(x), make(4, 2)(x))
+
+
+def test_a_linear_that_would_lose_digits_is_refused(xp, layer):
+    pca, X = layer(4, 2), (decaying(50, 4) + 1e4).astype("float32")
+    assert_allclose(
+        abs(xp.numpy(pca(xp(X)))), abs(anypca.fit(X.astype(float), 2).transform(X)), atol=1e-3
+    )
+    with pytest.raises(ValueError, match="call double"):
+        pca.to_linear()
+    assert_close(pca.double().to_linear()(xp(X).double()), pca.eval()(xp(X).double()))
+
+
+@pytest.mark.parametrize("whiten", [False, True, "zca"])
+def test_inverse(xp, layer, whiten):
+    maps = xp(normal(3, 4, 5, 2) + 3, "float32").requires_grad_()
+    pca = layer(4, 4, whiten=whiten, eps=0.1, scale=True, channel_dim=1)
+    rebuilt = pca.inverse(pca(maps))
+    assert_close(rebuilt, maps)
+    assert_close(torch.autograd.grad(rebuilt.sum(), maps)[0], torch.ones_like(maps))
+
+
+@pytest.mark.only("torch-cpu")
+@pytest.mark.parametrize("kind", ["PCA", "Whiten"])
+def test_fx_keeps_the_layer_as_one_node(xp, kind):
+    x, eager = xp(decaying(30, 4, "float32")), getattr(anypca.nn, kind)(4, 2)
+    for root in (copy.deepcopy(eager), torch.nn.Sequential(copy.deepcopy(eager))):
+        assert_close(torch.fx.symbolic_trace(root)(x), copy.deepcopy(eager)(x))
+
+
+@pytest.mark.only("torch-cpu")
+def test_a_compiled_layer_has_no_float32_product_to_lower(xp):
+    x, products = xp(decaying(30, 5), "float32"), []
+
+    def backend(graph, _):
+        results = (
+            node.meta.get("example_value")
+            for node in graph.graph.nodes
+            if "linear" in str(node.target)
+        )
+        products.extend(result.dtype for result in results)
+        return graph
+
+    pca = anypca.nn.PCA.from_model(anypca.fit(x, 2))
+    assert_close(torch.compile(pca, backend=backend, fullgraph=True)(x), pca(x))
+    assert products == [torch.float64]
+
+
+@pytest.mark.only("torch-cpu")
+def test_torch_loads_a_model_and_moments_without_running_code(xp):
+    x, file = xp(decaying(30, 5)), io.BytesIO()
+    model = anypca.fit(x, 2, feature_weight=[1, 2, 0, 1, 1])
+    torch.save([model, anypca.Moments.of(x)], file)
+    loaded, moments = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert_close(loaded.transform(x), model.transform(x))
+    assert_close(moments.mean, x.mean(0))

@@ -19,8 +19,18 @@ from anypca._solvers import subspace
 
 PACKAGE = Path(__file__).parents[1] / "src/anypca"
 LAYERS = [
-    *("_accuracy", "_labels", "_options", "_pickles", "_backends", "_ledger", "_at_zero", "_data"),
-    *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume", "_running"),
+    *(
+        "_accuracy",
+        "_labels",
+        "_options",
+        "_layout",
+        "_pickles",
+        "_backends",
+        "_ledger",
+        "_at_zero",
+        "_data",
+    ),
+    *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume"),
     *("_estimator", "nn", "plot", "__init__"),
 ]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
@@ -50,7 +60,7 @@ def test_a_module_imports_only_from_layers_above(name):
 def test_only_backends_and_data_ask_which_library(name):
     frameworks = {"torch", "cupy", "cupyx", "jax", "dask", "pandas", "polars", "array_api_compat"}
     used = {each.split(".")[0] for each in imports(FILES[name])}
-    assert not used & (frameworks - {"torch"} if name == "nn.py" else frameworks)
+    assert not used & (frameworks - {"torch"} if layer(name) == "nn" else frameworks)
     assert not re.search(
         r"\bis_a\(|is (not )?(HOST|np\.ndarray)|\.name [!=]=", FILES[name].read_text("utf-8")
     )

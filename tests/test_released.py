@@ -1,4 +1,4 @@
-"""What release 0.1 stored opens whole."""
+"""What earlier releases stored opens whole."""
 
 import io
 import pickle
@@ -31,8 +31,15 @@ def test_labels_saved_as_text_still_match_their_table():
     assert_allclose(model.contributions(X, np.ones(12)).sum(axis=0), 100)
 
 
-def test_pickles_go_on_working():
-    stored = unpickled("objects-0.1.pkl")
+def test_a_file_of_version_2():
+    model = anypca.load(FIXTURES / "numbered-v2.npz")
+    assert model.feature_names == (400.0, 402.5, 405.0)
+    assert_allclose(model.transform(X), anypca.fit(X, 2, whiten=True).transform(X))
+
+
+@pytest.mark.parametrize("release", ["0.1", "versioned"])
+def test_pickles_go_on_working(release):
+    stored = unpickled(f"objects-{release}.pkl")
     expected = anypca.fit(X, 2, scale=True, whiten=True)
     assert_allclose(stored["model"].transform(X), expected.transform(X))
     assert stored["model"].outliers(X).q_limit == pytest.approx(expected.outliers(X).q_limit)
@@ -51,8 +58,9 @@ def test_a_pipeline():
     assert_allclose(joblib.load(FIXTURES / "pipeline-0.1.joblib").transform(X), expected)
 
 
-def test_pickles_with_tensors():
-    x, stored = pytest.importorskip("torch").tensor(X), unpickled("torch-0.1.pkl")
+@pytest.mark.parametrize("release", ["0.1", "versioned"])
+def test_pickles_with_tensors(release):
+    x, stored = pytest.importorskip("torch").tensor(X), unpickled(f"torch-{release}.pkl")
     expected = anypca.fit(x, 2)
     stored["layer"](x[8:])
     merged = anypca.fit(stored["moments"] + anypca.Moments.of(x[8:]), 2)
@@ -72,10 +80,10 @@ def test_new_pickles_name_only_public_classes():
     layer(torch.tensor(X))
     objects = [anypca.fit(table, 2), anypca.Moments.of(table), layer, anypca.fit(X).report]
     objects += [anypca.PCA(2).fit(table), anypca.PCA(2).partial_fit(torch.tensor(X))]
-    objects += [objects[0].summary(), objects[0].outliers(X)]
-    model, moments, layer, _, *estimators, _, _ = PublicOnly(
-        io.BytesIO(pickle.dumps(objects))
-    ).load()
+    others = [objects[0].summary(), objects[0].outliers(X), anypca.nn.Whiten(3)]
+    others += [anypca.PCA(1, feature_axes=1, feature_weight=[1, 0, 2], init=None).fit(X)]
+    stored = PublicOnly(io.BytesIO(pickle.dumps([objects, others])))
+    model, moments, layer, _, *estimators = stored.load()[0]
     for each in (model, anypca.fit(moments, 2), layer.model, *(pca.model_ for pca in estimators)):
         assert_same(each, anypca.fit(X, 2), tol=1e-6)
 

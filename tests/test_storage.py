@@ -77,7 +77,7 @@ def claim_a_terabyte(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-40]), "cut short"),
         (lambda path: path.write_bytes(b""), "cut short"),
         (lambda path: np.savez(path, x=np.ones(3)), "not a model saved by anypca"),
-        (lambda path: rewrite(path, {"version": 3}), "version 3.*upgrade"),
+        (lambda path: rewrite(path, {"version": 4}), "version 4.*upgrade"),
         (lambda path: rewrite(path, {"whiten": "maybe"}), "whiten"),
         (lambda path: rewrite(path, {"feature_names": ["a"]}), "names"),
         (lambda path: rewrite(path, deviations=np.ones(3)), "deviations is damaged"),

@@ -104,7 +104,7 @@ def test_decimal_commas_in_polars():
 
 
 def test_other_columns_are_named(table):
-    with pytest.raises(ValueError, match="missing: 'b'; extra: 'z'"):
+    with pytest.raises(ValueError, match=r"\(missing: 'b'\)"):
         anypca.fit(table).transform(table.rename(columns={"b": "z"}))
 
 

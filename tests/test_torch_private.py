@@ -33,6 +33,28 @@ def test_a_model_is_a_pytree():
     assert torch.vmap(lambda x: anypca.fit(x, 1))(torch.rand(3, 5, 2)).components.shape == (3, 1, 2)
 
 
+def test_checkpoints_are_recognised():
+    from torch.utils.checkpoint import checkpoint
+
+    def look(x):
+        seen.append(private.may_be_repeated())
+        return x.exp()
+
+    seen, x = [], torch.ones(2, requires_grad=True)
+    checkpoint(look, x, use_reentrant=True), checkpoint(look, x, use_reentrant=False), look(x)
+    with torch.inference_mode():
+        look(x)
+    assert seen == [True, True, False, False]
+
+
+def test_a_layer_sees_its_buffers_written_to():
+    layer = anypca.nn.PCA(3, 2)
+    stamp = layer._stamped(("components",))
+    assert layer._stands_as(stamp)
+    layer.components.mul_(1)
+    assert not layer._stands_as(stamp)
+
+
 def test_a_layer_converts_its_own_buffers():
     layer = torch.nn.Sequential(anypca.nn.PCA(3, 2)).half()[0]
     assert (layer.like.dtype, layer.components.dtype) == (torch.float16, torch.float64)

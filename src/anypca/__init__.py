@@ -11,7 +11,7 @@ array([[3., 4.]])
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from anypca import _pickles
+from anypca import _backends, _pickles
 from anypca._centring.moments import Moments
 from anypca._fit import fit, fit_batches
 from anypca._model import PCAModel, load
@@ -40,6 +40,7 @@ __version__ = "0.1.0"
 # Pickles name a class by its module, which must be one that stays.
 Outliers.__module__ = Summary.__module__ = __name__
 _pickles.register(Moments)
+_backends.allow_in_torch_files(PCAModel, Moments)
 
 
 def __getattr__(name: str) -> Any:

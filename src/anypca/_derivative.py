@@ -40,8 +40,9 @@ def with_derivatives(
     varying = {name: array for name, array in arrays.items() if name != "leftover_dof"}
     root = deviations[..., None] * destination.eye(deviations.shape[-1], deviations.dtype)
     varying |= {"basis": arrays["components"], "root": root}
+    roots = source.facts.layout and source.facts.layout.roots
     rule = functools.partial(
-        _increments, solution, source.backend, options, destination, deviations.dtype
+        _increments, solution, source.backend, options, roots, destination, deviations.dtype
     )
     return arrays | destination.with_derivatives(varying, rule, live.rows, weights)
 
@@ -50,6 +51,7 @@ def _increments(
     solution: Solution,
     solved_on: Backend,
     options: Options,
+    roots: Any,
     destination: Backend,
     result_dtype: DType,
     order: int,
@@ -61,7 +63,9 @@ def _increments(
     dtype = destination.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
     point = _Point(solution, solved_on, destination, dtype, result_dtype)
     only_products = options.center and not {"leftover", "column_std"} & set(needed)
-    data = _LiveData(point, options, x, weights, only_products)
+    data = _LiveData(point, options, x, weights, only_products and roots is None)
+    if roots is not None:
+        data.factor = data.factor * point.here(roots)
     zeros = {"column_mean": point.zero(data.offset)} if "column_mean" in needed else {}
     if "column_std" in needed:
         zeros["column_std"] = point.std * point.zero(data.relative_std())
@@ -259,8 +263,8 @@ def _of_eigenpairs(
             basis = basis + point.solve_outside(zero(product - change @ basis if step else product))
             basis = point.normalised(basis) if step + 1 < order else basis
         change = zero(change + change.mT) / 2
-    if order > 1:  # A third derivative would be wrong, so this makes it NaN.
-        poison = xp.sum(xp.abs(change) ** 2.5, axis=(-2, -1), keepdims=True)
+    if order > 1:
+        poison = _spoilt_third(xp, change)
         basis, change = basis + poison, change + poison
     if not point.solution.full_rank:  # Null axes only stay orthogonal to the others.
         nulls = point.axes * (1 - point.live)
@@ -268,12 +272,8 @@ def _of_eigenpairs(
         change = change * point.live * point.live.mT
     zeros, inner = {"basis": zero(basis)}, change + identity * (sizes * sizes)[..., None]
 
-    if "root" in needed:  # Sums of deviations are all that this divides by, so ties do no harm.
-        root = identity * sizes[..., None]
-        per_sum = safe_inverse(xp, sizes[..., None] + sizes[..., None, :])
-        for _ in range(order):
-            root = root + zero(inner - root @ root) * per_sum
-        zeros["root"] = zero(root) * point.unit[..., None]
+    if "root" in needed:
+        zeros["root"] = root_change(backend, sizes, change, order) * point.unit[..., None]
     if "leftover" in needed:
         left = zero(data.trace()) - xp.linalg.trace(change)[..., None]
         zeros["leftover"] = (_of_root(xp, point.leftover, left) * point.unit)[..., 0]
@@ -289,6 +289,30 @@ def _of_eigenpairs(
     if "deviations" in needed:
         zeros["deviations"] = _of_root(xp, sizes, xp.linalg.diagonal(change)) * point.unit
     return zeros
+
+
+def root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Array:
+    """Return how the root of ``diag(sizes²)`` moves with this change, whose value is 0.
+
+    Sums of sizes are all that this divides by, so ties do no harm.
+    """
+    per_sum = safe_inverse(backend.xp, sizes[..., None] + sizes[..., None, :])
+    first = change * per_sum
+    return first if order == 1 else first - (first @ first) * per_sum
+
+
+def inverse_root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Array:
+    """Return how the inverse of that root moves, on its support."""
+    inverse = safe_inverse(backend.xp, sizes)
+    step = root_change(backend, sizes, change, order) * inverse[..., None]
+    if order > 1:
+        step = step - step @ step + _spoilt_third(backend.xp, change)
+    return -step * as_row(inverse)
+
+
+def _spoilt_third(xp: Namespace, change: Array) -> Array:
+    """Return 0 with a third derivative of NaN, as the true one is not known."""
+    return xp.sum(xp.abs(change) ** 2.5, axis=(-2, -1), keepdims=True)
 
 
 def _of_root(xp: Namespace, size: Array, change: Array) -> Array:

@@ -1,7 +1,7 @@
 """`PCA`: scikit-learn's interface over `anypca.fit`. It holds no mathematics."""
 
 import copy
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -14,13 +14,16 @@ from sklearn.utils.validation import validate_data
 from anypca._backends import backend_of
 from anypca._centring.moments import Moments, moments_of
 from anypca._data.inputs import (
+    by_position,
     is_plain_matrix,
+    is_reader,
+    is_sharded,
     open_input,
-    positional,
     refuse_non_matrix,
-    unnamed,
+    unlabelled,
 )
-from anypca._fit import fit_with
+from anypca._fit import fit_with, start_of
+from anypca._layout import Layout
 from anypca._model import PCAModel
 from anypca._model.projection import Projection
 from anypca._model.rows import Misplaced, over_rows
@@ -46,7 +49,9 @@ _EDITABLE = {
 }
 #: Up to this width, a pickle of a plain `fit` has the d x d sums that `partial_fit` adds to.
 _MAX_PICKLED_SUMS = 256
-_STATE_VERSION = 1
+_STATE_VERSION = 2
+#: The parameters that pickles of earlier releases lack.
+_ADDED = {"eps": 0.0} | dict.fromkeys(("feature_axes", "feature_weight", "init", "batch_size"))
 
 
 @dataclass(slots=True)
@@ -101,8 +106,10 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         Settings of the randomized solver. All but "none" orthonormalise each iterate.
     random_state : int, RandomState or None
         Seeds the iterative solvers. None is the seed 0, not NumPy's global generator.
-    center, scale, missing
+    center, scale, missing, eps, feature_axes, feature_weight, init
         As for `anypca.fit`.
+    batch_size : int, optional
+        `IncrementalPCA`'s. It has no effect: memory is bounded and the result exact without it.
 
     Attributes
     ----------
@@ -111,7 +118,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     explained_variance_, explained_variance_ratio_, singular_values_ : array of shape (k,)
     mean_, scale_ : array of shape (d,)
     noise_variance_ : array of shape ()
-    n_components_, n_samples_, n_features_in_ : int
+    n_components_, n_samples_, n_samples_seen_, n_features_in_ : int
     feature_names_in_ : array of str
 
     Examples
@@ -149,6 +156,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         center: bool = True,
         scale: bool = False,
         missing: str = "raise",
+        eps: float = 0.0,
+        feature_axes: Any = None,
+        feature_weight: Any = None,
+        init: PCAModel | None = None,
+        batch_size: int | None = None,
     ) -> None:
         self.n_components = n_components
         self.copy = copy
@@ -162,6 +174,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.center = center
         self.scale = scale
         self.missing = missing
+        self.eps = eps
+        self.feature_axes = feature_axes
+        self.feature_weight = feature_weight
+        self.init = init
+        self.batch_size = batch_size
+
+    @property
+    def n_samples_seen_(self) -> int:
+        """The number of rows so far. Reading it decomposes nothing."""
+        fitted: _Fitted | None = self.__dict__.get("_fitted")
+        return (fitted.moments if fitted and fitted.moments else self.model_).n_samples
 
     def _options(self) -> Options:
         """Translate scikit-learn's parameters."""
@@ -183,7 +206,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 0 if self.random_state is None else check_whole("random_state", self.random_state)
             )
         shape = (self.n_components, self.center, self.scale, self.whiten, self.missing)
-        options = Options(*shape, solver, self.tol, seed, sketch)
+        options = Options(*shape, solver, self.tol, seed, sketch, self.eps, start_of(self.init))
+        if self.batch_size is not None:
+            check_whole("batch_size", self.batch_size, least=1)
         if self.svd_solver != "arpack" and not (
             self.tol and (solver == "krylov" or self.missing == "em")
         ):
@@ -203,11 +228,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Fit the model to the rows of `X`, forgetting earlier ones. `y` is ignored."""
-        if len(getattr(X, "shape", ())) > 2:
+        if len(getattr(X, "shape", ())) > 2 and self.feature_axes is None:
             refuse_non_matrix(X.shape)
-        fitted = _Fitted(self._options())
-        opened = None if isinstance(X, Moments) else open_input(X)
-        model, fitted.moments = fit_with(opened or X, fitted.options, sample_weight, resumable=True)
+        fitted, layout = (
+            _Fitted(self._options()),
+            Layout.asked(self.feature_axes, self.feature_weight),
+        )
+        is_summed = isinstance(X, Moments) or is_reader(X) or is_sharded(X)
+        opened = None if is_summed else open_input(unlabelled(X, layout), layout=layout)
+        model, fitted.moments = fit_with(
+            opened or X, fitted.options, sample_weight, layout, resumable=True
+        )
         refuse_non_matrix(model.components.shape)
         fitted.model, rows = model, None
         if opened and fitted.moments is None and self.missing != "em":
@@ -231,11 +262,14 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """
         options = self._options()
         if not self.__sklearn_is_fitted__():
-            moments = moments_of(X, sample_weight, self.missing)
+            layout = Layout.asked(self.feature_axes, self.feature_weight)
+            moments = moments_of(unlabelled(X, layout), sample_weight, self.missing, layout=layout)
             options.count(moments.n_features, moments.n_features)
             return self._adopt(_Fitted(options, None, moments), X, moments.n_features)
-        added = moments_of(self._checked(X, unnamed), sample_weight, self.missing)
-        moments, names = self._moments() + added, self.__dict__.pop("feature_names_in_", None)
+        moments = self._moments()
+        rows = self._checked(X, moments._layout)
+        added = moments_of(rows, sample_weight, self.missing, layout=moments._layout)
+        moments, names = moments + added, self.__dict__.pop("feature_names_in_", None)
         self._adopt(_Fitted(options, None, moments), None, moments.n_features)
         if names is not None:
             self.feature_names_in_ = names
@@ -276,7 +310,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             version, options, *results = state["_fitted"]
             refuse_newer(version, _STATE_VERSION, "PCA")
             state = state | {"_fitted": _Fitted(Options.from_plain(options), *results)}
-        super().__setstate__(state)
+        super().__setstate__(_ADDED | state)
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -301,26 +335,28 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         for name, source in _EDITABLE.items():
             if name in state:
                 model = model._edited(source, state[name])
-        if self.whiten != model.whiten:
-            model = model._with(whiten=Options(whiten=self.whiten).whiten)
+        if self.whiten != model.whiten or self.eps != model.eps:
+            options = Options(whiten=self.whiten, eps=self.eps)
+            model = model._with(whiten=options.whiten, eps=options.eps)
         return model
 
-    def _checked(self, X: Any, opened: Callable[[Any], Any] = positional) -> Any:
+    def _checked(self, X: Any, layout: Layout | None) -> Any:
         """Return `X` with its columns in the given order, as scikit-learn reads them."""
         named = "feature_names_in_" in self.__dict__
         if is_plain_matrix(X) and not named:
             return X
         if named or hasattr(X, "columns"):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        X = opened(X)
+        X = by_position(X, layout)
         if len(X.shape) < 2:
             refuse_non_matrix(X.shape)
         return X
 
     def transform(self, X: Any) -> Any:
         """Project rows on the components."""
+        model = self.model_
         try:
-            return self.model_.transform(self._checked(X))
+            return model.transform(self._checked(X, model.layout))
         except Misplaced as error:
             where = (
                 f"{type(self).__name__}.transform() must use the same namespace and device as fit"
@@ -331,31 +367,30 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Fit the model and project the same rows. NaN or inf under weight 0 gives NaN scores."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
-        checked = sample_weight is None
-        return over_rows(
-            self.model_,
-            Projection.transform,
-            positional(X),
-            checked=checked,
-            invariant=self.whiten == "zca",
-        )[0]
+        model = self.model_
+        options = {"checked": sample_weight is None, "invariant": self.whiten == "zca"}
+        rows, columns = by_position(X, model.layout), model._score_names()
+        return over_rows(model, Projection.transform, rows, columns, **options)
 
     def inverse_transform(self, X: Any) -> Any:
         """Rebuild rows from their scores."""
-        return self.model_.inverse_transform(positional(X))
+        model = self.model_
+        is_table = hasattr(X, "columns") and model.whiten != "zca"
+        return model.inverse_transform(by_position(X, None if is_table else model.layout))
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA."""
-        return self.model_.score_samples(self._checked(X))
+        model = self.model_
+        return model.score_samples(self._checked(X, model.layout))
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean log density of the rows."""
         scores = self.score_samples(X)
+        scores = scores.data if hasattr(scores, "dims") else scores
         backend = backend_of(scores)
         with backend.guard():
-            return backend.total(backend.cast(backend.detach(scores), backend.wide)) / int(
-                scores.shape[0]
-            )
+            total = backend.total(backend.cast(backend.detach(scores), backend.wide))
+        return total / math.prod(map(int, scores.shape))
 
     def get_covariance(self) -> Any:
         """Return the model's covariance matrix."""

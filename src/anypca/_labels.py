@@ -69,10 +69,15 @@ def are_same(labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> bool:
     return len(labels) == len(wanted) and None not in places(labels, wanted)
 
 
-def column_order(labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> list[int]:
-    """Return where each wanted column is, or raise for missing and extra ones."""
+def column_order(
+    labels: Sequence[Hashable],
+    wanted: Sequence[Hashable],
+    others: bool = False,
+    what: str = "columns",
+) -> list[int]:
+    """Return where each wanted label is. Missing ones raise, as do `others` unless allowed."""
     found = places(labels, wanted)
-    taken = set(found)
+    taken = set(range(len(labels)) if others else found)
     problems = {
         "missing": [repr(name) for name, at in zip(wanted, found, strict=True) if at is None],
         "extra": [repr(name) for index, name in enumerate(labels) if index not in taken],
@@ -80,7 +85,7 @@ def column_order(labels: Sequence[Hashable], wanted: Sequence[Hashable]) -> list
     if any(problems.values()):
         listed = "; ".join(f"{kind}: {listing(which)}" for kind, which in problems.items() if which)
         raise ValueError(
-            f"The columns differ from those of the fit ({listed}). Select the fitted columns."
+            f"The {what} differ from those of the fit ({listed}). Select the fitted ones."
         )
     return [index for index in found if index is not None]
 

@@ -1,7 +1,7 @@
 """What the user asked for, checked once."""
 
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -32,6 +32,12 @@ def check_whole(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def check_eps(eps: Any) -> float:
+    if not ((type(eps) is float or isinstance(eps, Real)) and 0 <= eps < math.inf):
+        raise ValueError(f"eps is added to variances, and must be a number from 0 up; got {eps!r}.")
+    return float(eps)
+
+
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not isinstance(value, _CHOSEN) or value not in choices:
         listed = ", ".join(map(repr, choices))
@@ -59,6 +65,9 @@ class Options:
     tol: float | None = None
     seed: int = 0
     sketch: Sketch = Sketch()  # noqa: RUF009
+    eps: float = 0.0
+    #: Axes to start from, of any library. They change only the time, so no pickle holds them.
+    start: Any = None
 
     def __post_init__(self) -> None:
         check_choice("center", self.center, (True, False))
@@ -69,6 +78,7 @@ class Options:
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
             raise ValueError(f"tol must be None or a number from 0 up; got {self.tol!r}.")
         check_whole("seed", self.seed)
+        self.eps = check_eps(self.eps)
         self.whiten = "zca" if self.whiten == "zca" else bool(self.whiten)
         wanted = self.n_components
         if is_whole(wanted) and wanted >= 0:
@@ -83,11 +93,16 @@ class Options:
 
     def plain(self) -> tuple[Any, ...]:
         """Return the options as the bare values that a pickle holds."""
-        return (*astuple(self)[:-1], tuple(self.sketch))
+        shape = (self.n_components, self.center, self.scale, self.whiten, self.missing)
+        return (*shape, self.solver, self.tol, self.seed, tuple(self.sketch), self.eps)
 
     @classmethod
     def from_plain(cls, plain: tuple[Any, ...]) -> "Options":
-        return replace(cls(*plain[:-1]), sketch=Sketch(*plain[-1]))
+        fields: list[Any] = [*plain[:8], Sketch(*plain[8]), *plain[9:]]
+        return cls(*fields)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        Options.__init__(self, **state[1])  # Release 0.1 pickled the object, with fewer fields.
 
     @property
     def fraction(self) -> float | None:

@@ -11,7 +11,7 @@ from anypca._backends import HOST, MB, backend_of
 from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
 from anypca._data.inputs import Input
 from anypca._data.recall import recaller
-from anypca._data.weights import checked_weights, in_row_order
+from anypca._data.weights import checked_weights
 from anypca._ledger import beside, on
 from anypca._model import PCAModel
 
@@ -25,7 +25,7 @@ class FittedRows:
     def __init__(self, X: Any, opened: Input, weights: Any, model: PCAModel) -> None:
         self.model = model
         self.recall, self.is_copy = recaller(X, opened, MAX_COPIED)
-        self.weights = checked_weights(HOST, in_row_order(weights, opened.index), opened.shape[0])
+        self.weights = checked_weights(HOST, opened.per_row(weights), opened.shape[0])
 
     @classmethod
     def of(cls, X: Any, opened: Input, weights: Any, model: PCAModel) -> "FittedRows | None":
@@ -42,7 +42,10 @@ class FittedRows:
         if rows is None:
             refuse_to_add("are too large for it to copy, and have since been deleted")
         try:
-            moments = moments_of(rows, self.weights, self.model.missing, patient=False)
+            model = self.model
+            moments = moments_of(
+                rows, self.weights, model.missing, None, False, model.layout, False
+            )
         except (OSError, RuntimeError, ValueError) as error:
             refuse_to_add(f"can no longer be read ({error})")
         if not (self.is_copy or _describes(self.model, moments)):
@@ -59,6 +62,7 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
     statistics = moments._statistics()
     if statistics is None or moments.n_features != model.n_features:
         return False
+    model = model._reduced()
     backend, xp, owner = statistics.backend, statistics.backend.xp, backend_of(model.components)
     with moments._backend.guard(model.n_features**2):
         names = ("components", "deviations", "column_mean", "column_std", "scale")

@@ -1,5 +1,7 @@
 """The primitives that differ between array libraries. No framework is imported before its use."""
 
+import importlib
+import re
 import sys
 from typing import Any
 
@@ -24,13 +26,23 @@ __all__ = [
     "as_row",
     "backend_at",
     "backend_of",
+    "float_bits",
     "is_a",
 ]
+
+HOLD_PLAIN_STATE: list[Any] = []
 
 
 def is_a(x: Any, module: str, name: str) -> bool:
     """Test for a class of an optional library without importing it."""
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
+
+
+def allow_in_torch_files(*classes: type) -> None:
+    """Let `torch.load` read these classes, from when both torch and they are in use."""
+    HOLD_PLAIN_STATE.extend(classes)
+    if "torch" in sys.modules:
+        importlib.import_module("anypca._backends.torch")
 
 
 def backend_of(x: Any) -> Backend:
@@ -56,6 +68,14 @@ def backend_of(x: Any) -> Backend:
         has_float64 = "float64" in xp.__array_namespace_info__().dtypes(device=device)
         return Backend(xp.__name__, xp, device, has_float64)
     return HOST
+
+
+def float_bits(like: Any) -> int:
+    """Return the size of a floating-point dtype of any library, and 0 for anything else."""
+    if hasattr(like, "ndim") and not isinstance(like, type | np.dtype):
+        return 0
+    found = re.search(r"\bb?float(16|32|64|\b)", str(like))
+    return int(found[1] or 64) if found else 0
 
 
 def backend_at(place: Any) -> Backend:

@@ -116,11 +116,15 @@ class Backend(Place):
         return None
 
     def freeze(self, x: Array) -> Array:
-        """Return an array that nothing can change, where the library has such."""
+        """Return an array fit for a model: one that nothing can change, if the library has such."""
         return x
 
-    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
-        """Select the device and full precision for work on about this many cells."""
+    def thread_cap(self) -> int | None:
+        """Return the threads that this library's user allows, where NumPy works for it."""
+        return None
+
+    def guard(self, cells: int = 0, caller: "Backend | None" = None) -> AbstractContextManager[Any]:
+        """Select the device and full precision for work on about this many cells of a `caller`."""
         return np.errstate(all="ignore")  # Overflow and NaN are found afterwards, in the sums.
 
     # Tracing and derivatives

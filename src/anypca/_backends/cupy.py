@@ -66,7 +66,7 @@ class CuPyBackend(Backend):
         return ml_dtypes.finfo(dtype)
 
     @contextmanager
-    def guard(self, cells: int = 0) -> Iterator[None]:
+    def guard(self, cells: int = 0, caller: Backend | None = None) -> Iterator[None]:
         # CuPy works on the current device, and by default ignores a solver's failure.
         with (
             cupy.cuda.Device(self.device.id),

@@ -41,7 +41,7 @@ class JaxBackend(Backend):
         on_cpu = self.device is not None and self.device.platform == "cpu"
         return np.asarray(x) if on_cpu and not self.is_traced(x) and x.dtype.kind != "V" else None
 
-    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
+    def guard(self, cells: int = 0, caller: Backend | None = None) -> AbstractContextManager[Any]:
         precision: AbstractContextManager[Any] = jax.default_matmul_precision("highest")
         return precision
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from anypca._backends import torch_autograd, torch_private
+from anypca._backends import HOLD_PLAIN_STATE, torch_autograd, torch_private
 from anypca._backends.base import Backend, Flatten, Increments, Unflatten
 from anypca._backends.costs import Card
 from anypca._backends.cpu.numpy import HOST
@@ -29,6 +29,7 @@ _MAX_STACK = 16_384
 _JACOBI_SIZE, _OLD_BATCHED_SIZE = 512, 32
 
 _registering = threading.Lock()
+torch.serialization.add_safe_globals(HOLD_PLAIN_STATE)
 
 
 class TorchFormat(SparseFormat):
@@ -69,16 +70,21 @@ class TorchFormat(SparseFormat):
         return matrix.to_dense()
 
 
-class _Bfloat16View:
-    """Reads bfloat16 memory as float32, a block at a time: it is the upper half of that format."""
+class _AsFloat32:
+    """Reads a format that NumPy lacks as float32, a block at a time."""
 
     dtype = np.dtype(np.float32)
 
     def __init__(self, x: torch.Tensor) -> None:
-        self.bits = x.view(torch.uint16).numpy()
-        self.shape, self.ndim = self.bits.shape, self.bits.ndim
+        self.bits = x.view(torch.uint16 if x.itemsize == 2 else torch.uint8).numpy()
+        self.shape, self.ndim, self.values = self.bits.shape, self.bits.ndim, None
+        if x.itemsize == 1:
+            self.values = torch.arange(256, dtype=torch.uint8).view(x.dtype).float().numpy()
 
     def __getitem__(self, index: Any) -> Native:
+        if self.values is not None:
+            return self.values.take(self.bits[index])
+        # bfloat16 is the upper half of float32.
         return np.left_shift(self.bits[index], 16, dtype=np.uint32).view(np.float32)
 
 
@@ -135,11 +141,20 @@ class TorchBackend(Backend):
         # Torch has neither a one-triangle product nor a top-k eigensolver: half the speed.
         if self.device.type != "cpu" or self.tracks_gradient(x):
             return None
-        if x.dtype == torch.bfloat16:
-            return _Bfloat16View(x.detach()) if x.ndim == 2 else None
+        if x.dtype == torch.bfloat16 or (x.dtype.is_floating_point and x.itemsize == 1):
+            return _AsFloat32(x.detach())
         return x.numpy(force=True)
 
-    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
+    def freeze(self, x: Native) -> Native:
+        if self.is_traced(x) or not x.is_inference():
+            return x
+        with torch.inference_mode(False):  # Autograd would refuse to save it for a backward pass.
+            return x.clone()
+
+    def thread_cap(self) -> int | None:
+        return torch.get_num_threads()
+
+    def guard(self, cells: int = 0, caller: Backend | None = None) -> AbstractContextManager[Any]:
         if torch.compiler.is_compiling():  # Traced work runs in float64, which needs no guard.
             return nullcontext()
         return FULL_PRECISION.held(self.device) if self.device.type == "cpu" else self._on_gpu()

@@ -74,6 +74,21 @@ class ScatterProduct(torch.autograd.Function):
         return None, scores.mT @ torch.cat([axes, gradient], -2), None
 
 
+class KnownProduct(torch.autograd.Function):
+    """Zeros with the derivatives of ``x.mT @ x``, for when its value is known already."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> Any:
+        ctx.save_for_backward(x)
+        return x.new_zeros(*x.shape[:-2], x.shape[-1], x.shape[-1])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        with FULL_PRECISION.held(gradient.device):
+            return ctx.saved_tensors[0] @ (gradient + gradient.mT)
+
+
+known_product: Any = KnownProduct.apply
 scatter_product: Any = ScatterProduct.apply
 deferred: Any = Deferred.apply
 symmetric_map: Any = SymmetricMap.apply

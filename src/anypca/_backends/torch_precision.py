@@ -54,6 +54,13 @@ class _FullPrecision:
             if setting.fp32_precision != found:
                 setting.fp32_precision = found
 
+    def is_in_force(self, x: torch.Tensor) -> bool:
+        """Tell, in a fraction of its time, whether `held` would have nothing to do."""
+        kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else None
+        if kind is None or self.holders or torch.is_autocast_enabled(kind):
+            return False
+        return self.settings[x.is_cpu].fp32_precision in ("none", "ieee")
+
     @contextmanager
     def held(self, device: torch.device) -> Iterator[None]:
         kind = device.type

@@ -1,5 +1,6 @@
 """`Moments`: all that PCA needs to know of some rows, in a form that adds up."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,18 +15,21 @@ from anypca._centring.measure import Request, measure
 from anypca._centring.statistics import Statistics
 from anypca._data import as_source
 from anypca._data.base import Facts, Passes, Source, add, progress_bar
-from anypca._data.batches import length_of, open_batch, refuse_other_width
+from anypca._data.batches import Batch, naming_batch, open_batch
 from anypca._data.faults import refuse_bad_cells
-from anypca._data.inputs import refuse_non_matrix
+from anypca._data.inputs import checked_layout, refuse_other_width, shards_of
 from anypca._data.memory import DenseSource
-from anypca._data.weights import Count
+from anypca._data.opened import kept_names, widened
+from anypca._data.weights import Count, refuse_too_few
 from anypca._labels import Names, column_order, from_plain_labels, plain_labels
+from anypca._layout import Layout, from_plain_layout, plain_layout
+from anypca._ledger import as_float, beside, on
 from anypca._options import check_choice, refuse_newer
 
 #: The widest square matrix that is ever formed: 2 GB in float64.
 MAX_SQUARE = 16_384
 _MAX_WAITING = 256
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 _SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "low", "high")
 
 
@@ -34,6 +38,10 @@ def _small_batch(backend: Backend, width: int) -> int:
     if backend.is_remote:  # A GPU also needs many rows to be worth the calls of a pass.
         return max(512, backend.block_budget // (16 * width))
     return max(512, min(4 * width, 2**20 // width))
+
+
+def _on(backend: Backend, x: Any) -> Any:
+    return tuple(on(backend, part) for part in x) if isinstance(x, tuple) else on(backend, x)
 
 
 def refuse_too_wide(width: int) -> None:
@@ -81,6 +89,8 @@ class Moments:
     _waiting: tuple[Array, ...] = ()
     #: As `Source.grain`; None for that of the dtype of a fit.
     _grain: Any = None
+    #: The sums lack the columns that this gives no weight.
+    _layout: Layout | None = None
 
     @classmethod
     def of(
@@ -88,6 +98,8 @@ class Moments:
         X: Any,
         sample_weight: Any = None,
         *,
+        feature_axes: Any = None,
+        feature_weight: Any = None,
         missing: str = "raise",
         device: Any = None,
         progress: bool = False,
@@ -99,6 +111,8 @@ class Moments:
         X : array, sparse matrix or table of shape (n, d)
             Any number of rows, even none.
         sample_weight : array of shape (n,), optional
+        feature_axes, feature_weight : optional
+            As for `anypca.fit`. A fit of these moments takes them over.
         missing : {"raise", "mean"}
             With "mean", a missing cell takes its column's mean over all moments finally merged.
         device : optional
@@ -110,46 +124,35 @@ class Moments:
         -------
         Moments
         """
-        return moments_of(X, sample_weight, missing, device, progress)
+        layout = Layout.asked(feature_axes, feature_weight)
+        return moments_of(X, sample_weight, missing, device, progress, layout)
 
     @classmethod
     def _holding(
-        cls,
-        statistics: Statistics,
-        backend: Backend,
-        is_float32: bool,
-        destination: Backend | None = None,
-        names: Names | None = None,
-        library: str | None = None,
-        grain: Any = None,
+        cls, statistics: Statistics, backend: Backend, is_float32: bool, destination: Backend
     ) -> "Moments":
         width, gaps = statistics.origin.shape[0], statistics.present is not None
-        return cls(
-            width,
-            names,
-            library,
-            backend,
-            destination or backend,
-            is_float32,
-            gaps,
-            statistics,
-            (),
-            grain,
-        )
+        return cls(width, None, None, backend, destination, is_float32, gaps, statistics)
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values: sums and never rows, and for each backend an empty array of it."""
-        sums, places = self._statistics(), (self._backend, self._destination)
+        sums, destination = self._statistics(), self._destination
+        is_viewed = not self._backend.same_place(destination)
+        # `torch.load` takes tensors alone, so those stand for what NumPy holds for them.
+        holder = destination if destination.wide != destination.xp.float32 else self._backend
+        with holder.guard():
+            arrays = [_on(holder, getattr(sums, name, None)) for name in _SUMS]
         return {
             "version": _STATE_VERSION,
             "n_features": self.n_features,
             "feature_names": plain_labels(self.feature_names),
             "table_library": self._table_library,
-            "places": [backend.token() for backend in places],
+            "places": [None if is_viewed else self._backend.token(), destination.token()],
             "single": self._is_float32,
             "gaps": self._gaps,
-            "grain": self._grain,
-            "sums": sums and (tuple(sums.count), *(getattr(sums, name) for name in _SUMS)),
+            "grain": None if self._grain is None else np.asarray(self._grain).tolist(),
+            "layout": plain_layout(self._layout),
+            "sums": sums and (tuple(sums.count), *arrays),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -160,20 +163,11 @@ class Moments:
         backend, destination = map(backend_of, state["places"])
         with backend.guard():
             sums = sums and sums.placed(backend)
-        flags = (state["single"], state["gaps"])
+        grain = np.array(state["grain"]) if isinstance(state["grain"], list) else state["grain"]
+        rest = (state["single"], state["gaps"], sums, (), grain)
+        layout = from_plain_layout(state.get("layout"))
         vars(self).update(
-            vars(
-                Moments(
-                    state["n_features"],
-                    *labels,
-                    backend,
-                    destination,
-                    *flags,
-                    sums,
-                    (),
-                    state["grain"],
-                )
-            )
+            vars(Moments(state["n_features"], *labels, backend, destination, *rest, layout))
         )
 
     @property
@@ -181,6 +175,96 @@ class Moments:
         """The number of rows, a whole weight counting as that many."""
         waiting = sum(batch.shape[0] for batch in self._waiting)
         return int(waiting + (self._summed.count.n_samples if self._summed else 0))
+
+    @property
+    def mean(self) -> Array:
+        """Each column's mean, shape (d,). It is NaN where the column is empty or left out.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.Moments.of([[0.0, 1.0], [4.0, 1.0]]).mean
+        array([2., 1.])
+        """
+        sums = self._statistics()
+        if sums is None:
+            raise ValueError("These moments hold no rows, so they have no mean. Add some first.")
+        with self._backend.guard():
+            mean = sums.mean if sums.unit is None else sums.mean * sums.unit
+            mean = sums.backend.xp.where(sums.observed() > 0, mean, math.nan)
+            return self._handed_out(widened(mean, self._layout, math.nan))
+
+    def covariance(self) -> Array:
+        """Return the (d, d) covariance of the columns, with the divisor n - 1.
+
+        Missing cells count as their column's mean, and a column that was left out has NaN.
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.Moments.of([[0.0], [2.0], [4.0]]).covariance().round(6)
+        array([[4.]])
+        """
+        sums = self._statistics()
+        refuse_too_few(sums.count if sums else Count(0, 0.0))
+        assert sums is not None
+        with self._backend.guard(self.n_features**2):
+            matrix = sums.matrix / sums.count.dof
+            if sums.unit is not None:
+                unit = beside(matrix, sums.unit)
+                matrix = matrix * unit[:, None] * unit
+            for _ in range(2):
+                matrix = widened(matrix, self._layout, math.nan).T
+            return self._handed_out(matrix)
+
+    def _handed_out(self, x: Array) -> Array:
+        destination = self._destination
+        dtype = destination.xp.float32 if self._is_float32 else destination.wide
+        return as_float(destination, x, destination, dtype)
+
+    def all_reduce(self, group: Any = None) -> "Moments":
+        """Return the moments of the rows of all ranks, under `torch.distributed`.
+
+        Every rank of the group must call it, also one without rows. All get the same result.
+
+        Parameters
+        ----------
+        group : torch.distributed.ProcessGroup, optional
+            By default all ranks.
+
+        Examples
+        --------
+        >>> model = anypca.fit(anypca.Moments.of(own_rows).all_reduce(), 8)  # doctest: +SKIP
+        """
+        from anypca._centring import ranks
+
+        names, layout, link = self.feature_names, self._layout, ranks.Ranks(group)
+        reorders = names is not None and layout is None
+        own = self._in_order(tuple(sorted(names or (), key=str))) if reorders else self
+        features = (self.n_features, list(map(str, own.feature_names or ())), layout)
+        with self._backend.guard(self.n_features**2):
+            sums = own._statistics()
+            is_wide = sums is not None and not self._is_float32
+            heads = link.agreed(features, is_wide, self._gaps, *ranks.head(sums))
+            grain = np.broadcast_to(own._grains() if sums else 0.0, self._width)
+            sums, grain = link.merged(sums, heads[:, 2:], grain, self._backend)
+        is_wide, gaps = heads[:, :2].any(axis=0).tolist()
+        total = replace(
+            own, _summed=sums, _waiting=(), _grain=grain, _is_float32=not is_wide, _gaps=gaps
+        )
+        return total._in_order(names) if reorders and names else total
+
+    @property
+    def _width(self) -> int:
+        kept = self._layout and self._layout.kept
+        return self.n_features if kept is None else len(kept)
+
+    def _weighed(self, weight: Any) -> "Moments":
+        """Return the moments with this `feature_weight`."""
+        layout = (self._layout or Layout())._replace(weight=weight)
+        layout = checked_layout(layout, self.feature_names, self.n_features)
+        kept = layout.kept
+        return replace(self if kept is None else self._taken(kept), _layout=layout)
 
     def __repr__(self) -> str:
         return f"Moments(n_samples={self.n_samples}, n_features={self.n_features})"
@@ -194,6 +278,11 @@ class Moments:
                 f"Cannot merge data of {self._destination} with data of {other._destination}. "
                 "Move the batches to one place, or pass device=."
             )
+        if self._layout != other._layout:
+            raise ValueError(
+                "These moments differ in their feature_axes, feature_weight or coordinates. Give "
+                "all parts the same, in the same order."
+            )
         if not (self._summed or self._waiting):
             return other
         if not (other._summed or other._waiting):
@@ -202,7 +291,7 @@ class Moments:
             other = other._in_order(self.feature_names)
         summed = self._summed or other._summed
         if self._summed and other._summed:
-            with self._backend.guard(self.n_features**2):
+            with self._backend.guard(self.n_features**2, self._destination):
                 summed = self._summed + other._summed
         merged = replace(
             other if other.feature_names and not self.feature_names else self,
@@ -222,10 +311,15 @@ class Moments:
 
     def _in_order(self, names: Names) -> "Moments":
         order = np.asarray(column_order(self.feature_names or (), names))
-        statistics, grain = self._statistics(), np.broadcast_to(self._grains(), order.shape)[order]
+        if self._layout is not None and self._layout.weight:
+            raise ValueError("Moments with a feature_weight must have their columns in one order.")
+        return replace(self._taken(order), feature_names=names)
+
+    def _taken(self, columns: Any) -> "Moments":
+        statistics, grain = self._statistics(), np.broadcast_to(self._grains(), self._width)
         with self._backend.guard():
-            statistics = statistics and statistics.take(order)
-        return replace(self, feature_names=names, _summed=statistics, _waiting=(), _grain=grain)
+            statistics = statistics and statistics.take(columns)
+        return replace(self, _summed=statistics, _waiting=(), _grain=grain[columns])
 
     def _grains(self) -> Any:
         backend = self._backend
@@ -240,7 +334,8 @@ class Moments:
         if not self._waiting:
             return self._summed
         backend = self._backend
-        with backend.guard(self.n_features * _small_batch(backend, self.n_features)):
+        cells = self.n_features * _small_batch(backend, self.n_features)
+        with backend.guard(cells, self._destination):
             waiting = _measure(
                 DenseSource(
                     backend, backend.xp.concat(self._waiting), Facts(Passes(), grain=self._grains())
@@ -266,10 +361,10 @@ def moments_of(
     missing: str,
     device: Any = None,
     progress: bool = False,
-    names: Names | None = None,
+    layout: Layout | None = None,
     patient: bool = True,
 ) -> Moments:
-    """Do the work of `Moments.of`, taking a table's columns in the order of `names`.
+    """Do the work of `Moments.of`.
 
     If `patient`, a small batch is kept as it is until more have joined it.
     """
@@ -279,47 +374,40 @@ def moments_of(
             "missing='mean', or pass the whole data or a list of batches."
         )
     check_choice("missing", missing, ("raise", "mean"))
-    opened, gaps = open_batch(X, names), missing == "mean"
-    refuse_non_matrix(opened.data.shape)
+    if shards := shards_of(X, layout):
+        total = moments_of(shards.local, shards.per_row(weights), missing, device, progress, layout)
+        return functools.reduce(Moments.all_reduce, shards.groups, total)
+    opened, gaps = open_batch(X, layout=layout), missing == "mean"
     rows, width = opened.data.shape
     refuse_too_wide(width)
     target = None if device is None else backend_at(device)
     backend, summed = target or opened.backend, None
     waiting: tuple[Array, ...] = ()
     waits = patient and 0 < rows < _small_batch(backend, width) and weights is None
-    with backend.guard(0 if waits else rows * width):
+    with backend.guard(0 if waits else rows * width, opened.destination):
         source = as_source(opened, weights, target, progress)
         if waits and isinstance(source, DenseSource):
             copy = backend.xp.astype(source.data[...], source.dtype, copy=True)
             if not math.isfinite(backend.total(copy)):
-                refuse_bad_cells(backend, copy, gaps, names=opened.names)
+                refuse_bad_cells(backend, copy, gaps, names=source.facts.names)
             waiting = (copy,)
         elif source.count.rows:
             summed = _measure(source, gaps)
     is_float32, destination = source.dtype == backend.xp.float32, target or opened.destination
-    labels = (opened.names, opened.table_library)
-    return Moments(
-        width, *labels, backend, destination, is_float32, gaps, summed, waiting, opened.grain
-    )
+    labels = (opened.n_features, opened.names, opened.table_library)
+    sums = (is_float32, gaps, summed, waiting, opened.grain)
+    return Moments(*labels, backend, destination, *sums, opened.layout)
 
 
-def sum_batches(
-    batches: Iterable[tuple[Any, int, Any]], missing: str, device: Any, progress: bool
-) -> Moments:
-    """Return the moments of batches, each given with its first row's index and its weights."""
+def sum_batches(batches: Iterable[Batch], missing: str, device: Any, progress: bool) -> Moments:
     total: Moments | None = None
     with progress_bar(progress, "PCA", None, "rows") as advance:
-        for index, (batch, start, weights) in enumerate(batches):
-            try:
-                names = total.feature_names if total else None
-                part = moments_of(batch, weights, missing, device, names=names)
+        for opened, number, start, weights in batches:
+            with naming_batch(number, start):
+                part = moments_of(opened, weights, missing, device)
                 total = total + part if total else part
-            except ValueError as error:
-                raise ValueError(
-                    f"In batch {index}, which starts at row {start}: {error}"
-                ) from None
             if advance:
-                advance(length_of(batch))
+                advance(opened.shape[0])
     assert total is not None
     return total
 
@@ -333,9 +421,10 @@ class MomentsSource(Source):
     def __init__(self, moments: Moments) -> None:
         backend, self.statistics = moments._backend, moments._statistics()
         count = self.statistics.count if self.statistics else Count(0, 0.0)
-        facts = Facts(Passes(count=1), moments.feature_names, moments._grains())
+        names = kept_names(moments.feature_names, moments._layout)
+        facts = Facts(Passes(count=1), names, moments._grains(), layout=moments._layout)
         dtype = backend.xp.float32 if moments._is_float32 else backend.wide
-        super().__init__(backend, (count.rows, moments.n_features), dtype, facts, count=count)
+        super().__init__(backend, (count.rows, moments._width), dtype, facts, count=count)
         self.cells = moments.n_features**2
 
     def summed(self, gaps: bool) -> Statistics:

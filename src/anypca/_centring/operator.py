@@ -56,7 +56,9 @@ class Centred:
 
         sizes = std if self.center else xp.hypot(std, mean * (count.weight / count.dof) ** 0.5)
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
-        self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options)
+        roots = source.facts.layout and source.facts.layout.roots
+        roots = None if roots is None else ledger.from_numpy(roots)
+        self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options, roots)
         #: No more singular values than this can be above 0.
         varying = xp.sum(xp.astype(sizes > 0, ledger.wide), axis=-1, keepdims=True)
         self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
@@ -206,13 +208,15 @@ class Centred:
 
 
 def _normalisation(
-    xp: Namespace, sizes: Array, std: Array, statistics: Statistics, options: Options
+    xp: Namespace, sizes: Array, std: Array, statistics: Statistics, options: Options, roots: Any
 ) -> tuple[Array, Array]:
     factor: Any = 1.0 if statistics.unit is None else statistics.unit
     gain: Any = 1.0
     if options.scale:
         factor = xp.where(std > 0, safe_inverse(xp, std), factor)
-    if options.scale or statistics.unit is not None or not options.center:
+    if roots is not None:
+        factor = factor * roots
+    if options.scale or statistics.unit is not None or roots is not None or not options.center:
         # A column that adds nothing may have a factor out of all range.
         factor = xp.where(sizes > 0, factor, xp.zeros_like(sizes))
         gain = xp.max(sizes * factor, axis=-1, keepdims=True)

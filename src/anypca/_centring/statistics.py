@@ -139,12 +139,12 @@ class Statistics:
         if merged.present is None:
             merged.scatter = plus_outer(self.scatter + other.scatter, mine * share * gap, gap)
         else:
-            parts = zip(self._moved(-share * gap), other._moved((1 - share) * gap), strict=True)
+            parts = zip(self.moved(-share * gap), other.moved((1 - share) * gap), strict=True)
             merged.scatter, cross, pairs = (a + b for a, b in parts)
             merged.links = (cross, pairs)
         return merged
 
-    def _moved(self, step: Array) -> tuple[Array, Array, Array]:
+    def moved(self, step: Array) -> tuple[Array, Array, Array]:
         """Return scatter and links after `step` is added to every observed cell."""
         zeros = backend_of(self.matrix).xp.zeros_like(self.matrix)
         cross, pairs = self.links or (zeros, zeros + self.count.weight)

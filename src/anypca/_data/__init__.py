@@ -8,7 +8,8 @@ from anypca._data.base import Facts, Passes, Source
 from anypca._data.chunked import StoreSource
 from anypca._data.inputs import Input, moved, refuse_non_matrix
 from anypca._data.memory import resident
-from anypca._data.weights import counted, in_row_order
+from anypca._data.opened import kept_names
+from anypca._data.weights import counted
 
 
 def as_source(
@@ -21,8 +22,9 @@ def as_source(
         raise ValueError("The Dask array has chunks of unknown size; call X.compute_chunk_sizes().")
     traced = dense and opened.backend.is_traced(data)
     traced = traced or (weights is not None and backend_of(weights).is_traced(weights))
-    facts = Facts(Passes(progress and not traced), opened.names, opened.grain, traced)
-    weights, count = counted(backend, in_row_order(weights, opened.index), data.shape[-2], traced)
+    names = kept_names(opened.names, opened.layout)
+    facts = Facts(Passes(progress and not traced), names, opened.grain, traced, opened.layout)
+    weights, count = counted(backend, opened.per_row(weights), data.shape[-2], traced)
     if opened.kind == "dask":
         if target is not None:
             raise ValueError(
@@ -31,9 +33,8 @@ def as_source(
         from anypca._data.dask import DaskSource
 
         return DaskSource(opened, facts, weights)
-    sent = (
-        dense and data.ndim == 2 and opened.backend is HOST and backend is not HOST and not traced
-    )
+    on_host = opened.backend is HOST and opened.kind != "sparse"
+    sent = on_host and data.ndim == 2 and backend is not HOST and not traced
     if opened.kind == "store" or sent:
         return StoreSource(backend, data, facts, weights)
     return resident(backend, moved(opened, backend), facts, weights, count=count)

@@ -9,6 +9,7 @@ from anypca._accuracy import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
 from anypca._backends import Array, Backend, DType
 from anypca._data.weights import Count, count_of
 from anypca._labels import Names
+from anypca._layout import Layout
 from anypca._ledger import ledger_for
 
 ROWS, COLUMNS = 0, 1
@@ -58,6 +59,7 @@ class Facts(NamedTuple):
     #: The `Backend.grain` of the data as given: one number, or a NumPy array of one a column.
     grain: Any = 0.0
     traced: bool = False
+    layout: Layout | None = None
 
     def of_piece(self) -> "Facts":
         return self._replace(passes=Passes())

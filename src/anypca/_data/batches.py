@@ -1,70 +1,114 @@
 """Batches from an iterable."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anypca._backends import Backend, DType, is_a
+from anypca._backends import HOST, Backend, DType, backend_of
 from anypca._data.base import Facts, Passes, Source, add
 from anypca._data.faults import magnitudes
-from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix
+from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix, refuse_other_width
 from anypca._data.memory import Resident, resident
-from anypca._data.weights import checked_weights, is_labelled, on_host, places_of
+from anypca._data.opened import kept_names
+from anypca._data.weights import checked_weights, is_labelled, places_of
 from anypca._labels import Names
+from anypca._layout import Layout
 
 
-def without_label(batch: Any) -> Any:
-    """Return x of the ``(x, label)`` or ``[x]`` that a DataLoader yields."""
-    paired = isinstance(batch, tuple | list) and batch and len(getattr(batch[0], "shape", ())) >= 2
-    return batch[0] if paired else batch
+class Batch(NamedTuple):
+    """Some rows of a stream, with their number, the index of the first, and their weights."""
+
+    opened: Input
+    number: int
+    start: int
+    weights: Any
 
 
-def open_batch(batch: Any, names: Names | None = None) -> Input:
-    """Open rows that are to be summed up. Sums carry no gradient."""
-    opened = open_input(batch, names, view=False)
-    if opened.kind == "array" and opened.backend.is_traced(opened.data):
-        raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
-    if opened.backend.name == "numpy" or isinstance(batch, Input):
-        return opened
-    return open_input(opened.backend.detach(batch))
+@contextmanager
+def naming_batch(number: int, start: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In batch {number}, which starts at row {start}: {error}") from None
 
 
-def refuse_other_width(width: int, expected: int) -> None:
-    if width != expected:
+def _unpacked(batch: Any, layout: Layout | None) -> tuple[Any, Any]:
+    """Return the rows and weights of a dict, or x of the ``(x, label)`` of a DataLoader."""
+    if isinstance(batch, dict):
+        if not {"X"} <= batch.keys() <= {"X", "sample_weight"}:
+            raise ValueError(
+                f"A dict batch has the keys 'X' and 'sample_weight'; this has {list(batch)}."
+            )
+        return batch["X"], batch.get("sample_weight")
+    if not (isinstance(batch, tuple | list) and batch and len(getattr(batch[0], "shape", ())) > 1):
+        return batch, None
+    shape = tuple(batch[0].shape)
+    places = (layout or Layout()).places(len(shape))
+    rows = tuple(size for axis, size in enumerate(shape) if axis not in places)
+    if len(rows) > 1 and any(tuple(getattr(part, "shape", ())) == rows for part in batch[1:]):
         raise ValueError(
-            f"X has {width} features, but PCA is expecting {expected} features as input. "
-            "Pass the same columns as before."
+            f"Beside data of shape {shape}, an array of shape {rows} could be a padding mask or "
+            "labels. With feature_axes given, pass ({'X': x, 'sample_weight': mask} for x, mask in "
+            "batches) for a mask, or (x for x, labels in batches) for labels."
         )
+    return batch[0], None
 
 
-def length_of(batch: Any) -> int:
+def open_batch(batch: Any, names: Names | None = None, layout: Layout | None = None) -> Input:
+    """Open rows that are to be summed up. Sums carry no gradient."""
+    if isinstance(batch, list | tuple):
+        batch = open_input(batch, view=False).data
+    owner = backend_of(batch)
+    if owner.is_traced(batch):
+        raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
+    opened = open_input(
+        owner.detach(batch) if owner.tracks_gradient(batch) else batch, names, layout=layout
+    )
+    refuse_non_matrix(opened.shape)
+    return opened
+
+
+def _length(batch: Any) -> int:
     return int(batch.shape[0]) if getattr(batch, "shape", ()) else len(batch)
 
 
-def weighted_batches(batches: Iterable[Any], weights: Any) -> Iterator[tuple[Any, int, Any]]:
-    """Yield each batch with the index of its first row and its slice of all the `weights`."""
+def opened_batches(
+    batches: Iterable[Any], weights: Any, layout: Layout | None, names: Names | None = None
+) -> Iterator[Batch]:
+    """Open the batches that have rows, all with the features of the first."""
+    if len(getattr(weights, "shape", ())) > 1 and layout and layout.axes:
+        weights = backend_of(weights).xp.reshape(weights, (-1,))
     start, unused = 0, np.ones(len(weights), bool) if is_labelled(weights) else None
-    for labelled in batches:
-        batch = without_label(labelled)
-        stop = start + length_of(batch)
-        if stop > start and unused is not None:
-            yield batch, start, _by_label(weights, batch, slice(start, stop), unused)
-        elif stop > start:
-            yield batch, start, None if weights is None else weights[start:stop]
-        start = stop
-    if weights is not None and length_of(weights) != start:
+    for number, given in enumerate(batches):
+        with naming_batch(number, start):
+            rows, own = _unpacked(given, layout)
+            if hasattr(rows, "__len__") and not isinstance(rows, Mapping) and not _length(rows):
+                continue
+            opened = open_batch(rows, names, layout)
+            names, layout = names or opened.names, opened.layout or layout
+            span = slice(start, start + opened.shape[0])
+            if weights is not None and own is not None:
+                raise ValueError("It has weights of its own, so leave out sample_weight=.")
+        if unused is not None:
+            own = _by_label(weights, opened.index, span, unused)
+        elif weights is not None:
+            own = weights[span]
+        yield Batch(opened, number, start, own)
+        start = span.stop
+    if weights is not None and _length(weights) != start:
         raise ValueError(
-            f"sample_weight has {length_of(weights)} entries for {start} rows; pass one each."
+            f"sample_weight has {_length(weights)} entries for {start} rows; pass one each."
         )
 
 
-def _by_label(weights: Any, batch: Any, span: slice, unused: Any) -> Any:
+def _by_label(weights: Any, index: Any, span: slice, unused: Any) -> Any:
     """Return a batch's part of a series of weights, and strike it from the `unused`."""
     places: Any = span
-    if is_a(batch, "pandas", "DataFrame") and not weights.index[span].equals(batch.index):
-        places = places_of(batch.index, weights, "sample_weight")
+    if index is not None and not weights.index[span].equals(index):
+        places = places_of(index, weights, "sample_weight")
     if not unused[places].all():
         raise ValueError(
             "sample_weight is matched with the rows by label, but a label comes in two batches. "
@@ -82,21 +126,20 @@ class BatchSource(Source):
     def __init__(
         self, backend: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool
     ) -> None:
-        self.batches, grain = batches, 0.0
-        rows, is_float32, labelled, parts = 0, True, is_labelled(weights), []
-        for batch, _, part in weighted_batches(batches, weights if labelled else None):
-            opened, rows = open_batch(batch, first.names), rows + length_of(batch)
+        self.batches = lambda: opened_batches(batches, weights, first.layout, first.names)
+        grain, is_float32, weighted, parts = 0.0, True, False, []
+        for opened, _, _, part in self.batches():
+            refuse_other_width(opened.shape[1], first.shape[1])
             is_float32 &= opened.backend.gives_float32(opened.data.dtype)
-            if opened.shape[1:] == first.shape[1:]:
-                grain = np.maximum(grain, opened.grain)
-            parts.append(part)
-        weights = np.concatenate(list(map(on_host, parts))) if labelled else weights
+            grain, weighted = np.maximum(grain, opened.grain), weighted or part is not None
+            ones = np.broadcast_to(1.0, opened.shape[:1])
+            parts.append(ones if part is None else _checked(HOST, opened, part))
         dtype: DType = backend.xp.float32 if is_float32 else backend.wide
-        facts, weights = (
-            Facts(Passes(progress, 1), first.names, grain),
-            checked_weights(backend, weights, rows),
-        )
-        super().__init__(backend, (rows, first.data.shape[1]), dtype, facts, weights)
+        names = kept_names(first.names, first.layout)
+        facts = Facts(Passes(progress, 1), names, grain, layout=first.layout)
+        weights_of_all = backend.from_numpy(np.concatenate(parts)) if weighted else None
+        shape = (sum(map(len, parts)), first.shape[1])
+        super().__init__(backend, shape, dtype, facts, weights_of_all)
         #: That of each pass so far.
         self.checksums: list[float] = []
 
@@ -104,18 +147,14 @@ class BatchSource(Source):
         backend, xp = self.backend, self.backend.xp
         total, checksum = None, 0.0
         with self.facts.passes.begin(self.shape[0]) as advance:
-            for batch, start, weights in weighted_batches(self.batches, self.weights):
-                opened = open_batch(batch, self.facts.names)
-                refuse_non_matrix(opened.data.shape)
-                rows, width = opened.data.shape
-                refuse_other_width(width, self.shape[1])
-                piece = resident(
-                    backend, moved(opened, backend), self.facts.of_piece(), weights, (start, 0)
-                )
+            for opened, _, start, part in self.batches():
+                refuse_other_width(opened.shape[1], self.shape[1])
+                weights, facts = _checked(backend, opened, part), self.facts.of_piece()
+                piece = resident(backend, moved(opened, backend), facts, weights, (start, 0))
                 total = add(total, work(piece))
                 checksum += float(xp.sum(magnitudes(piece, gaps=True, weigh=True)))
                 if advance:
-                    advance(rows)
+                    advance(opened.shape[0])
         tolerance = 1e3 * backend.precision(backend.wide).eps * math.sqrt(self.shape[0])
         self.checksums.append(checksum)
         if not math.isclose(checksum, self.checksums[0], rel_tol=tolerance):
@@ -125,3 +164,7 @@ class BatchSource(Source):
                 "batches first."
             )
         return total
+
+
+def _checked(backend: Backend, opened: Input, weights: Any) -> Any:
+    return checked_weights(backend, opened.per_row(weights), opened.shape[0])

@@ -47,6 +47,19 @@ class Sparse:
             return self
         return Sparse(self.backend, values, self.columns, self.starts, self.shape[1])
 
+    def on(self, backend: Backend) -> "Sparse":
+        parts = [backend.adopt(x, self.backend) for x in (self.values, self.columns, self.starts)]
+        return Sparse(backend, parts[0], parts[1], parts[2], self.shape[1])
+
+    def with_columns(self, places: Array, width: int) -> "Sparse":
+        """Move each column to its entry of `places`, and drop those that then lie past `width`."""
+        backend, xp = self.backend, self.backend.xp
+        columns = backend.cast(places, self.columns.dtype)[self.columns]
+        cells = xp.nonzero(columns < width)[0]
+        starts = xp.searchsorted(cells, backend.cast(self.starts, cells.dtype))
+        matrix = backend.sparse.matrix(self.values[cells], columns[cells], starts, width)
+        return Sparse.of(backend, matrix)
+
     def rows(self, start: int, stop: int) -> "Sparse":
         starts = self.starts[start : stop + 1]
         first, last = int(starts[0]), int(starts[-1])

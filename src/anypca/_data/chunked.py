@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from anypca._backends import HOST, MB, Array, Backend
 from anypca._data.base import ROWS, Facts, Source, add
-from anypca._data.memory import Resident, resident
+from anypca._data.cells import Sparse
+from anypca._data.memory import SPARSE_BLOCK_ROWS, Resident, resident
 from anypca._ledger import host_guard
 
 #: A GPU's link is at full speed long before this, and three such pieces are pinned at a time.
@@ -16,7 +18,7 @@ _MAX_PIECE = 128 * MB
 
 
 class StoreSource(Source):
-    """Anything whose slices are NumPy arrays, such as h5py and zarr arrays."""
+    """Anything whose slices are NumPy arrays or SciPy matrices, such as h5py and zarr arrays."""
 
     #: The most that is read at once in order to take whole chunks of the store.
     max_aligned_bytes = 256 * MB
@@ -31,10 +33,14 @@ class StoreSource(Source):
             facts,
             weights,
         )
-        self.store = store
+        self.store, self.nonzeros = store, getattr(store, "nonzeros", None)
+        if self.nonzeros is not None:
+            self.has_columns, self.run = False, SPARSE_BLOCK_ROWS
 
     def _step(self, axis: int) -> int:
         line_bytes = self.shape[1 - axis] * max(4, self.store.dtype.itemsize)
+        if self.nonzeros is not None:  # A stored cell has its column too.
+            line_bytes = 1 + 12 * self.nonzeros // max(1, self.shape[0])
         step = max(1, min(self.backend.block_budget, _MAX_PIECE) // line_bytes)
         chunk = (getattr(self.store, "chunks", None) or (1, 1))[axis]
         if chunk * line_bytes <= self.max_aligned_bytes:
@@ -64,10 +70,14 @@ class StoreSource(Source):
 
     def _sent(self, places: list[tuple[slice, slice]]) -> Generator[Array, None, None]:
         """Yield the pieces. While a GPU works on one, the next is on its way."""
-        pending: list[Callable[[], Array]] = []
+        pending: list[Callable[[], Any]] = []
         try:
             for place in places:
-                pending.append(self.backend.upload(np.asarray(self.store[place])))
+                piece = self.store[place]
+                if self.nonzeros is None:
+                    pending.append(self.backend.upload(np.asarray(piece)))
+                else:
+                    pending.append(partial(Sparse.of(HOST, piece).on, self.backend))
                 if len(pending) > self.backend.is_remote:
                     yield pending.pop(0)()
             while pending:

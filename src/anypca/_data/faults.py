@@ -9,6 +9,7 @@ from anypca._labels import Names, listing
 
 #: Under this spread, the float32 numbers that CuPy takes for 0 would matter to the promise.
 _LEAST_SPREAD = 1e-33
+_EMPTY_WAY_OUT = "Drop each empty column, or leave it out with a feature_weight of 0."
 
 
 class BadCell(ValueError):
@@ -38,6 +39,9 @@ def refuse_bad_cells(
         if bool(xp.any(bad_rows > 0)):
             row = int(xp.nonzero(bad_rows)[0][0])
             column = int(xp.argmax(backend.cast(backend.arange(data.shape[0]) == row, flag) @ bad))
+            if test is xp.isnan and data.shape[0] > 1:
+                filled_rows = backend.full((data.shape[0],), 1.0, flag) @ bad
+                way_out += f" {_EMPTY_WAY_OUT}" * (int(filled_rows[column]) == data.shape[0])
             raise BadCell(
                 f"Input contains {what} at row {first_row + row}, "
                 f"column {column_label(names, column)}. {way_out}"
@@ -48,7 +52,7 @@ def refuse_empty_columns(backend: Backend, empty: Array, names: Names | None) ->
     if bool(backend.xp.any(empty)):
         indices = backend.to_numpy(backend.xp.nonzero(empty)[-1])
         labels = listing(column_label(names, int(index)) for index in indices)
-        raise BadCell(f"Every value is missing (NaN) in column {labels}. Drop each empty column.")
+        raise BadCell(f"Every value is missing (NaN) in column {labels}. {_EMPTY_WAY_OUT}")
 
 
 def refuse_subnormal(std: Array, each_column: bool) -> None:

@@ -2,23 +2,30 @@
 
 import importlib
 import re
+import sys
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import narwhals as nw
 import numpy as np
+import scipy.sparse
 
-from anypca._backends import HOST, HostArray
+from anypca._backends import HOST, HostArray, is_a
+from anypca._data import lists
+from anypca._data.opened import Input
 from anypca._labels import Labels, Level, Names, column_order, listing
 
 _DECIMAL_COMMA = re.compile(r"\s*[-+]?[\d. ']*\d,\d+([eE][-+]?\d+)?\s*")
 
 
-def read_frame(
-    table: Any, wanted: Names | None
-) -> tuple[HostArray, Names, str, Any, HostArray | None]:
-    """Return a table's numbers, labels, library, row index and grains, in the order `wanted`."""
+def open_frame(
+    table: Any, wanted: Names | None, others: bool, open_array: Callable[[Any], Input]
+) -> Input:
+    """Open a table, with the columns `wanted` in their order."""
+    if is_a(table, "pyarrow", "RecordBatch"):
+        table = sys.modules["pyarrow"].Table.from_batches([table])
     if not nw.dependencies.is_into_dataframe(table):
         raise TypeError(
             f"This {type(table).__name__} of {type(table).__module__.partition('.')[0]} is not in "
@@ -26,30 +33,65 @@ def read_frame(
         )
     pandas = nw.dependencies.is_pandas_dataframe(table)
     names: Names = labels_of(table)
+    index = table.index if pandas else None
+    if len(names) == 1 and (matrix := lists.of_column(table[names[0]])) is not None:
+        return replace(open_array(matrix), index=index)
     if len(set(names)) < len(names):
         repeated = [repr(name) for name, times in Counter(names).items() if times > 1]
         raise ValueError(f"Duplicate column names: {listing(repeated)}. Rename or drop them.")
-    order = None if wanted is None or wanted == names else column_order(names, wanted)
-    dtypes, grains = set(table.dtypes) if pandas else set(), None
-    if pandas and all(isinstance(t, np.dtype) and t.kind in "fiu" for t in dtypes):
-        values, library = table.to_numpy(), "pandas"  # No copy, and no work per column.
-        if len(dtypes) > 1:
-            grain_of = {dtype: HOST.grain(dtype) for dtype in dtypes}
-            grains = np.array([grain_of[dtype] for dtype in table.dtypes])
+    if wanted is not None and wanted != names:
+        order, names = column_order(names, wanted, others), wanted
+        table = table.iloc[:, order] if pandas else nw.from_native(table)[:, order].to_native()
+    kinds, library = set(table.dtypes) if pandas else set(), "pandas"
+    grains = None
+    if pandas and all(isinstance(t, np.dtype) and t.kind in "fiu" for t in kinds):
+        values = table.to_numpy()  # No copy, and no work per column.
+        if len(kinds) > 1:
+            grains = np.array(list(map(HOST.grain, table.dtypes)))
+    elif pandas and 2 * sum(map(_is_mostly_zero, table.dtypes)) > len(names):
+        values, grains = _compressed(table)
     else:
-        texts = list(map(str, names))
-        texts = texts if len(set(texts)) == len(texts) else list(map(repr, names))
-        frame = nw.from_native(table.set_axis(texts, axis=1) if pandas else table, eager_only=True)
+        frame = _as_narwhals(table, names) if pandas else nw.from_native(table, eager_only=True)
         (values, grains), library = _numbers(frame), str(frame.implementation)
-    if wanted is not None and order is not None:
-        values, names, grains = values[:, order], wanted, None if grains is None else grains[order]
-    return values, names, library, table.index if pandas else None, grains
+    return replace(
+        open_array(values), names=names, table_library=library, index=index, grains=grains
+    )
+
+
+def _as_narwhals(table: Any, names: Names) -> nw.DataFrame[Any]:
+    texts = list(map(str, names))
+    texts = texts if len(set(texts)) == len(texts) else list(map(repr, names))
+    frame: nw.DataFrame[Any] = nw.from_native(table.set_axis(texts, axis=1), eager_only=True)
+    return frame
+
+
+def _is_mostly_zero(dtype: Any) -> bool:
+    sparse = isinstance(dtype, nw.dependencies.get_pandas().SparseDtype)
+    return bool(sparse and dtype.subtype.kind in "fiub" and dtype.fill_value == 0)
+
+
+def _compressed(table: Any) -> tuple[Any, HostArray]:
+    """Return a pandas table of mostly sparse columns as a sparse matrix, and its grains."""
+    sparse = np.array(list(map(_is_mostly_zero, table.dtypes)))
+    grains = np.array([HOST.grain(t.subtype) if _is_mostly_zero(t) else 0 for t in table.dtypes])
+    matrix = table.loc[:, sparse].sparse.to_coo()
+    if sparse.all():
+        return matrix, grains
+    rest = table.loc[:, ~sparse]
+    values, rest_grains = _numbers(_as_narwhals(rest, tuple(rest.columns)))
+    grains = grains.astype(float)
+    grains[~sparse] = rest_grains
+    both = scipy.sparse.hstack([matrix, scipy.sparse.coo_array(values)], "csc")
+    return both[:, np.argsort(np.argsort(~sparse, kind="stable"))], grains
 
 
 def labels_of(table: Any) -> Labels:
     if not nw.dependencies.is_pandas_dataframe(table):
-        return Labels(getattr(table, "column_names", table.columns))
-    index = table.columns
+        return Labels(getattr(table, "column_names", None) or table.columns)
+    return index_labels(table.columns)
+
+
+def index_labels(index: Any) -> Labels:
     levels = map(index.get_level_values, range(index.nlevels)) if index.nlevels > 1 else [index]
     return Labels.of(index.tolist(), map(_described, levels))
 
@@ -62,7 +104,7 @@ def _described(index: Any) -> Level:
     return Level(index.name, str(dtype), frequency)
 
 
-def _pandas_index(labels: Sequence[Hashable]) -> Any:
+def pandas_index(labels: Sequence[Hashable]) -> Any:
     pd, levels = nw.dependencies.get_pandas(), getattr(labels, "levels", ())
 
     def rebuilt(values: Sequence[Hashable], level: Level) -> Any:
@@ -125,6 +167,8 @@ def _not_numbers(columns: Sequence[nw.Series[Any]]) -> str:
         for name, values in examples.items()
         if any(isinstance(value, str) and _DECIMAL_COMMA.fullmatch(value) for value in values)
     ]
+    if lists_of := [name for name, values in examples.items() if np.ndim(values[0])]:
+        message += f" To fit the rows in a column of lists, pass it alone: X[{lists_of[0]!r}]."
     if commas:
         message += (
             f" {listing(commas)} seem to hold numbers with decimal commas or thousands separators: "
@@ -137,8 +181,8 @@ def _not_numbers(columns: Sequence[nw.Series[Any]]) -> str:
 def row_frame(values: HostArray, columns: Sequence[Hashable], like: Any) -> Any:
     """Return a table of the same library and with the same row index as `like`."""
     if nw.dependencies.is_pandas_dataframe(like):
-        return type(like)(values, index=like.index, columns=_pandas_index(columns), copy=False)
-    backend = nw.get_native_namespace(like)
+        return type(like)(values, index=like.index, columns=pandas_index(columns), copy=False)
+    backend = "pyarrow" if is_a(like, "pyarrow", "RecordBatch") else nw.get_native_namespace(like)
     return nw.from_numpy(values, schema=list(map(str, columns)), backend=backend).to_native()
 
 
@@ -152,5 +196,5 @@ def labelled_frame(
     """Return a table with `labels` as its index or, in a library without one, its first column."""
     if library != "pandas":
         return nw.from_dict({key: list(map(str, labels)), **columns}, backend=library).to_native()
-    pd, index = importlib.import_module("pandas"), _pandas_index(labels)
+    pd, index = importlib.import_module("pandas"), pandas_index(labels)
     return pd.DataFrame(columns, index.rename(key) if index.names == [None] else index)

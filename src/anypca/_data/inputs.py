@@ -1,75 +1,113 @@
-"""Whatever the user passed, as real numbers on a backend."""
+"""Finds out what the user passed, and opens it."""
 
+import functools
+import numbers
+import os
 import sys
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from anypca._backends import HOST, Backend, DType, HostArray, backend_of, is_a
+from anypca._backends import HOST, Backend, HostArray, backend_of, is_a
+from anypca._data import lists
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
-from anypca._labels import Names, are_same
+from anypca._data.opened import Input, folded, picked
+from anypca._data.weights import on_host
+from anypca._labels import Names, are_same, column_order
+from anypca._layout import Layout, are_weights
+
+__all__ = ["Input"]
+
+#: How to get at the numbers of some objects that hold them, by the name of their class.
+_WAYS_IN = {
+    "Dataset": "Pass one of its variables or columns.",
+    "ParquetFile": "Pass its iter_batches() to anypca.fit_batches.",
+    "RecordBatchReader": "Pass it to anypca.fit or fit_batches, or pass one batch at a time.",
+    "File": "Pass one of its arrays.",
+    "Group": "Pass one of its arrays.",
+}
 
 
-@dataclass(slots=True)
-class Input:
-    """Data, where to compute on it, and what to hand results back as."""
+def open_input(
+    X: Any,
+    names: Names | None = None,
+    *,
+    view: bool = True,
+    layout: Layout | None = None,
+    others: bool = False,
+) -> Input:
+    """Classify and check `X`. Named columns are put in the order of `names`.
 
-    data: Any
-    kind: Literal["array", "sparse", "store", "dask"]
-    #: Where `data` is. That is NumPy for another library's host memory, viewed in place.
-    backend: Backend
-    #: The user's library and device, and the dtype there.
-    destination: Backend
-    dtype: DType
-    names: Names | None = None
-    table_library: str | None = None
-    #: The labels of the rows, as a pandas index.
-    index: Any = None
-    #: The `Backend.grain` of each column of a table, if their dtypes differ.
-    grains: HostArray | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.data.shape)
-
-    @property
-    def grain(self) -> Any:
-        return self.destination.grain(self.dtype) if self.grains is None else self.grains
-
-
-def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Input:
-    """Classify and check `X`. A table's columns are put in the order of `names`."""
-    if type(X) is np.ndarray and X.dtype.kind == "f":
+    Columns beside those are refused, unless there may be `others`. Without `view`, an array stays
+    one of its own library.
+    """
+    if type(X) is np.ndarray and layout is None and X.dtype.kind == "f":
         return Input(X, "array", HOST, HOST, X.dtype)
     if isinstance(X, Input):
         return X
-    if hasattr(X, "columns") and not isinstance(X, np.ndarray):
-        from anypca._data.frames import read_frame
+    open_array = functools.partial(_open_array, view=view, folds=bool(layout and layout.axes))
+    if is_a(X, "xarray", "DataArray"):
+        from anypca._data.xarray import open_labelled
 
-        values, found, library, index, grains = read_frame(X, names)
-        return Input(values, "array", HOST, HOST, values.dtype, found, library, index, grains)
-    if names and is_a(X, "pandas", "Series") and are_same(X.index.tolist(), names):
+        return _weighed(open_labelled(X, names, layout or Layout(), open_array), view)
+    opened = _open_container(X, names, others, open_array)
+    if layout is None:
+        return opened
+    if layout.shape is None and any(isinstance(axis, str) for axis in layout.axes or ()):
+        raise ValueError(
+            f"Only a DataArray has named axes; give feature_axes={layout.axes} as numbers."
+        )
+    lazily = view and not (opened.kind == "array" and opened.backend.tracks_gradient(opened.data))
+    opened = folded(opened, layout, lazily) if layout.axes else replace(opened, layout=layout)
+    return _weighed(opened, lazily)
+
+
+def _open_container(X: Any, names: Names | None, others: bool, open_array: Any) -> Input:
+    if is_a(X, "anndata", "AnnData"):
+        from anypca._data.anndata import open_annotated
+
+        return open_annotated(X, names, others, open_array)
+    if hasattr(X, "columns") and not isinstance(X, np.ndarray):
+        from anypca._data.frames import open_frame
+
+        return open_frame(X, names, others, open_array)
+    is_series = is_a(X, "pandas", "Series")
+    if names and is_series and are_same(X.index.tolist(), names):
         return open_input(open_input(X.to_frame().T, names).data[0])
+    matrix = lists.of_column(X)
+    opened: Input = open_array(X if matrix is None else matrix)
+    return replace(opened, index=X.index) if is_series and matrix is not None else opened
+
+
+def _open_array(X: Any, view: bool, folds: bool) -> Input:
+    """Open numbers that have no labels. Data that `folds` into a matrix is read in blocks."""
     if is_a(X, "dask.array", "Array"):
         chunk = open_input(X._meta, view=False)
         return Input(X, "dask", chunk.backend, chunk.destination, X.dtype)
+    if is_a(X, "anndata.abc", "CSRDataset") or is_a(X, "anndata.abc", "CSCDataset"):
+        from anypca._data.anndata import open_stored
+
+        return open_stored(X)
     if is_a(X, "torch.masked", "MaskedTensor"):
         cells = X.get_data()
         cells = cells if cells.is_floating_point() else cells.to(backend_of(cells).wide)
         X = cells.masked_fill(~X.get_mask(), np.nan)
+    if isinstance(X, list | tuple) and X and not isinstance(X[0], numbers.Number | str | None):
+        _refuse_unknown(X[0], within=X)
+        X = lists.stacked(X)
     destination, sparse = backend_of(X), _is_sparse(X)
     stored = destination is HOST and _is_stored(X)
     if stored:
         X = Stored(X)
-        if X.ndim != 2 and hasattr(X.store, "dimensions"):  # Only a matrix is read in blocks.
+        if X.ndim != 2 and not folds and hasattr(X.store, "dimensions"):  # A stack is read whole.
             X, stored = X[...], False
     elif destination is HOST and not sparse:
-        if is_a(X, "xarray", "DataArray") and X.ndim == 2:
-            return replace(open_input(_as_numpy(X)), index=X.indexes.get(X.dims[0]))
-        X = _as_numpy(X)
+        _refuse_unknown(X)
+        X = with_nan(X, [] if isinstance(X, np.ndarray | list) else markers_of(X))
     if not destination.is_real(X.dtype):
         raise ValueError(
             "Complex data not supported. Put the real and imaginary parts in separate columns."
@@ -78,20 +116,28 @@ def open_input(X: Any, names: Names | None = None, *, view: bool = True) -> Inpu
             "Drop or encode those columns and convert the rest with astype(float)."
         )
     if sparse:
-        if len(X.shape) != 2:
-            refuse_non_matrix(X.shape)
-        data = Sparse.of(destination, X)
-        parts = [destination.host_view(part) for part in (data.values, data.columns, data.starts)]
-        if view and parts[0] is not None:
-            data = Sparse(HOST, parts[0], parts[1], parts[2], data.shape[1])
-            return Input(data, "sparse", HOST, destination, X.dtype)
-        return Input(data, "sparse", destination, destination, X.dtype)
+        return _open_sparse(X, destination, view)
     if stored:
         return Input(X, "store", HOST, HOST, X.dtype)
+    # Results in 8 bits would be of no use, so such data counts as float32.
+    is_float8 = destination.is_floating(X.dtype) and destination.finfo(X.dtype).bits < 16
+    dtype = destination.xp.float32 if is_float8 else X.dtype
     viewed = destination.host_view(X) if view else None
-    if viewed is None:
-        return Input(X, "array", destination, destination, X.dtype)
-    return Input(viewed, "array", HOST, destination, X.dtype)
+    if isinstance(viewed, np.ndarray):
+        return Input(viewed, "array", HOST, destination, dtype)
+    if viewed is not None and (folds or viewed.ndim == 2):
+        return Input(viewed, "view", HOST, destination, dtype)
+    return Input(destination.cast(X, dtype), "array", destination, destination, dtype)
+
+
+def _open_sparse(X: Any, destination: Backend, view: bool) -> Input:
+    if len(X.shape) != 2:
+        refuse_non_matrix(X.shape)
+    data = Sparse.of(destination, X)
+    parts = [destination.host_view(part) for part in (data.values, data.columns, data.starts)]
+    if view and parts[0] is not None:
+        data = Sparse(HOST, parts[0], parts[1], parts[2], data.shape[1])
+    return Input(data, "sparse", data.backend, destination, X.dtype)
 
 
 def _is_sparse(X: Any) -> bool:
@@ -108,14 +154,87 @@ def _is_stored(X: Any) -> bool:
     return netcdf or is_a(X, "h5py", "Dataset") or is_a(X, "zarr", "Array")
 
 
-def _as_numpy(X: Any) -> Any:
-    if hasattr(X, "__next__") or is_a(X, "torch.utils.data", "DataLoader"):
-        raise TypeError("To fit batches from a generator or a DataLoader, call anypca.fit_batches.")
-    return with_nan(X, [] if isinstance(X, np.ndarray | list) else markers_of(X))
+def _refuse_unknown(X: Any, within: Any = None) -> None:
+    """Refuse what NumPy would walk through cell by cell, or take for one cell."""
+    kind = type(X)
+    converts = any(hasattr(X, f"__{way}__") for way in ("array", "array_interface", "dlpack"))
+    listed = isinstance(X, Sequence | numbers.Number) and not isinstance(X, str | bytes)
+    if listed or (converts and not isinstance(X, Mapping)):
+        return
+    way_in = "Pass an array, a sparse matrix or a table of numbers."
+    if isinstance(X, str | bytes | os.PathLike):
+        way_in = "Read the file first, as with pandas.read_csv, numpy.load or h5py."
+    elif within is not None and hasattr(X, "shape"):
+        way_in = "To fit a list of batches, call anypca.fit_batches."
+    elif hasattr(X, "__next__") or is_a(X, "torch.utils.data", "DataLoader"):
+        way_in = "To fit batches from a generator or a DataLoader, call anypca.fit_batches."
+    name = f"{kind.__module__.partition('.')[0]}.{kind.__name__}".removeprefix("builtins.")
+    name = name if within is None else f"{type(within).__name__} of {name}"
+    raise TypeError(f"PCA cannot read a {name}. {_WAYS_IN.get(kind.__name__, way_in)}")
+
+
+def _weighed(opened: Input, lazily: bool) -> Input:
+    """Check the weights of the features, and leave out the columns that have none."""
+    layout = opened.layout
+    if layout is None or layout.weight is None:
+        return opened
+    if not isinstance(layout.weight, bytes):
+        layout = checked_layout(layout, opened.names, opened.shape[-1])
+    refuse_other_width(opened.shape[-1], len(layout.weight) // 8)
+    kept = layout.kept
+    return replace(opened if kept is None else picked(opened, kept, lazily), layout=layout)
+
+
+def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
+    """Return the layout with one weight for each column, matched by label where both have them."""
+    weights, shape = layout.weight, layout.shape or (width,)
+    owner = backend_of(weights)
+    if is_a(weights, "xarray", "DataArray") and layout.coords:
+        from anypca._data.xarray import spread
+
+        weights = spread(weights, layout.axes, shape, layout.coords, "feature_weight")
+    elif names and (isinstance(weights, Mapping) or is_a(weights, "pandas", "Series")):
+        labels, values = zip(*weights.items(), strict=True)
+        weights = [
+            values[at] for at in column_order(labels, names, what="labels of feature_weight")
+        ]
+    elif owner.tracks_gradient(weights):
+        raise ValueError("feature_weight has no derivatives and cannot be traced; pass constants.")
+    weights = on_host(owner.to_numpy(weights))
+    if weights.shape != (width,):
+        if weights.ndim != len(shape) or any(a not in (1, b) for a, b in zip(weights.shape, shape)):  # noqa: B905
+            raise ValueError(
+                f"feature_weight has shape {weights.shape}; pass one weight per feature, {shape}."
+            )
+        weights = np.broadcast_to(weights, shape).ravel()
+    if not are_weights(weights):
+        raise ValueError(
+            "feature_weight must be finite and not negative, and above 0 for some column. Give a "
+            "column the weight 0, not NaN, to leave it out."
+        )
+    return layout._replace(weight=weights.tobytes())
+
+
+def shards_of(X: Any, layout: Layout | None) -> Any:
+    """Return the `Shards` of a DTensor, and None for anything else."""
+    if not is_sharded(X):
+        return None
+    from anypca._data.sharded import Shards
+
+    return Shards(X, (layout or Layout()).places(X.ndim))
+
+
+def is_sharded(X: Any) -> bool:
+    return is_a(X, "torch.distributed.tensor", "DTensor")
+
+
+def is_reader(X: Any) -> bool:
+    return is_a(X, "pyarrow", "RecordBatchReader")
 
 
 def column_labels(table: Any) -> Names:
-    labels = table.column_names if is_a(table, "pyarrow", "Table") else table.columns
+    labels = getattr(table, "column_names", None) if hasattr(table, "schema") else None
+    labels = table.columns if labels is None else labels
     return tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
 
 
@@ -124,29 +243,41 @@ def is_plain_matrix(X: Any) -> bool:
     return type(X) is np.ndarray and X.ndim == 2
 
 
-def positional(X: Any) -> Any:
-    """Return `X` as something with a shape, and without column names."""
-    return open_input(X).data if hasattr(X, "columns") or not hasattr(X, "shape") else X
+def unlabelled(X: Any, layout: Layout | None) -> Any:
+    """Return a DataArray as scikit-learn reads it, unless `feature_axes` says what its axes are."""
+    bare = is_a(X, "xarray", "DataArray") and not (layout and layout.axes)
+    return replace(opened := open_input(X, layout=layout), **_bare(opened)) if bare else X
 
 
-def unnamed(X: Any) -> Any:
-    """Return `X` as `positional` does, but with what else a fit reads from a table."""
-    return replace(open_input(X), names=None) if hasattr(X, "columns") else positional(X)
+def _bare(opened: Input) -> dict[str, Any]:
+    weight = opened.layout and opened.layout.weight
+    layout = Layout(weight=weight) if weight else None
+    return {"names": None, "table_library": None, "rows": None, "layout": layout}
 
 
-def host_rows(X: Any, names: Names | None, at_most: int, row: int | None) -> Any:
-    """Return one `row`, or `at_most` evenly spaced ones, as a dense NumPy array."""
-    opened = open_input(X, names)
-    refuse_non_matrix(opened.data.shape)
-    count = opened.data.shape[0]
-    picks = range(count)[:: -(-count // at_most)] if row is None else range(count)[row:][:1]
-    if not picks:
-        raise ValueError(f"There is no row {row or 0} among {count} rows.")
+def by_position(X: Any, layout: Layout | None) -> Any:
+    """Return `X` as something with a shape, whose columns are not matched by name."""
+    if hasattr(X, "columns") or not hasattr(X, "shape"):
+        return replace(open_input(X, layout=layout), names=None, table_library=None)
+    return unlabelled(X, layout)
+
+
+def host_rows(opened: Input, picks: range) -> HostArray:
+    """Return evenly spaced rows as a dense NumPy array."""
     if isinstance(opened.data, Sparse):
-        return moved(opened, HOST).native[np.asarray(picks)].toarray()
-    rows = opened.data[picks.start : picks[-1] + 1 : picks.step, :]
-    rows = rows.compute() if opened.kind == "dask" else rows
-    return rows.toarray() if _is_sparse(rows) else opened.backend.to_numpy(rows)
+        rows = moved(opened, HOST).native[np.asarray(picks)]
+    else:
+        rows = opened.data[picks.start : picks[-1] + 1 : picks.step, :]
+        rows = rows.compute() if opened.kind == "dask" else rows
+    return np.asarray(rows.toarray() if _is_sparse(rows) else opened.backend.to_numpy(rows))
+
+
+def refuse_other_width(width: int, expected: int) -> None:
+    if width != expected:
+        raise ValueError(
+            f"X has {width} features, but PCA is expecting {expected} features as input. "
+            "Pass the same columns as before."
+        )
 
 
 def refuse_non_matrix(shape: tuple[int, ...]) -> None:
@@ -157,8 +288,8 @@ def refuse_non_matrix(shape: tuple[int, ...]) -> None:
         )
     if len(shape) > 2:
         raise ValueError(
-            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Only anypca.fit on "
-            "a dense array in memory takes a stack; otherwise reshape it to (rows, columns)."
+            f"Expected 2D data of rows by columns, got shape {tuple(shape)}. Say which axes hold "
+            "the features with feature_axes. Only anypca.fit on a dense array takes a stack."
         )
     if not shape[1]:
         raise ValueError(
@@ -173,8 +304,5 @@ def moved(opened: Input, backend: Backend) -> Any:
     if opened.backend.same_place(backend):
         return data
     if isinstance(data, Sparse):
-        parts = [
-            backend.adopt(part, opened.backend) for part in (data.values, data.columns, data.starts)
-        ]
-        return Sparse(backend, parts[0], parts[1], parts[2], data.shape[1])
+        return data.on(backend)
     return backend.adopt(data[...], opened.backend)

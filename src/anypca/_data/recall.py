@@ -24,7 +24,11 @@ def recaller(X: Any, opened: Input, most_bytes: int) -> tuple[Callable[[], Any],
         )
         sparse = replace(opened, data=Sparse(backend, values, columns, starts, data.shape[1]))
         return lambda: sparse, True
-    if not isinstance(data, Sparse) and cell_bytes * math.prod(data.shape) <= most_bytes:
+    sparse_file = getattr(data, "nonzeros", None) is not None
+    if (
+        not (isinstance(data, Sparse) or sparse_file)
+        and cell_bytes * math.prod(data.shape) <= most_bytes
+    ):
         if opened.kind == "dask":
             return lambda: X, False
         copy = open_input(backend.xp.asarray(backend.detach(data[...]), copy=True))
@@ -32,7 +36,9 @@ def recaller(X: Any, opened: Input, most_bytes: int) -> tuple[Callable[[], Any],
         return lambda: dense, True
     # A slice such as ``X[:n]`` is gone after the call, but the memory that it views is not.
     ways = [
-        _of_tensor(X) if is_a(X, "torch", "Tensor") and opened.kind == "array" else _of_view(opened)
+        _of_tensor(X)
+        if is_a(X, "torch", "Tensor") and opened.kind != "sparse"
+        else _of_view(opened)
     ]
     with contextlib.suppress(TypeError):  # Lists have no weak references.
         ways.insert(0, weakref.ref(X))

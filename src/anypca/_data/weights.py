@@ -139,8 +139,9 @@ def counted(backend: Backend, weights: Any, rows: int, traced: bool) -> tuple[Ar
 
 def divisor_of(weights: Any) -> float:
     """Return what a fit with these weights divides its sums of squares by."""
-    rows = len(weights) if isinstance(weights, list | tuple) else weights.shape[0]
-    count = counted(HOST, weights, rows, traced=False)[1]
+    owner = backend_of(weights)
+    weights = on_host(owner.to_numpy(weights)).ravel()
+    count = counted(HOST, weights, len(weights), traced=False)[1]
     refuse_too_few(count)
     return float(count.dof)
 

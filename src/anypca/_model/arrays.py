@@ -6,19 +6,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
+
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, backend_of
+from anypca._backends import Array, HostArray, backend_of
 from anypca._backends.types import Namespace
+from anypca._data.opened import kept_names, widened
 from anypca._labels import Names
+from anypca._layout import Axes, Layout
 from anypca._options import Whiten
 from anypca._solvers.solution import Report
 
 FACTS = (
     *("n_samples", "centered", "scaled", "whiten", "missing"),
-    *("feature_names", "table_library", "report", "divisor", "effective_rows"),
+    *("feature_names", "table_library", "report", "divisor", "effective_rows", "eps", "layout"),
 )
 #: The arrays that only a model with derivatives has.
 LIVE = ("basis", "root", "size")
+#: The arrays that have an entry for each column.
+BY_COLUMN = ("components", "basis", "column_mean", "column_std")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +57,28 @@ class ModelArrays:
     root: Array | None = None
     #: `n_samples` as an array, where the weights could not be read.
     size: Array | None = None
+    eps: float = 0.0
+    layout: Layout | None = None
+
+    def _reduced(self) -> Self:
+        """Return the model of the columns that were not left out. All mathematics is done on it."""
+        layout, backend = self.layout, backend_of(self.components)
+        if layout is None or (kept := layout.kept) is None:
+            return self
+        if "reduced" not in self._prepared:
+            present = [name for name in BY_COLUMN if getattr(self, name) is not None]
+            with backend.guard():
+                places = backend.from_numpy(kept)
+                fields: dict[str, Any] = {
+                    name: backend.xp.take(getattr(self, name), places, axis=-1) for name in present
+                }
+            fields["feature_names"] = kept_names(self.feature_names, layout)
+            fields["layout"] = Layout(weight=np.frombuffer(layout.weight)[kept].tobytes())
+            if not backend.is_plain:
+                return replace(self, **fields)
+            self._prepared["reduced"] = replace(self, **fields)
+        reduced: Self = self._prepared["reduced"]
+        return reduced
 
     def _in_basis(self) -> Self:
         """Return the model for a result that does not depend on how its axes are turned."""
@@ -92,6 +120,21 @@ class ModelArrays:
         """The number of columns, d."""
         return int(self.components.shape[-1])
 
+    @property
+    def feature_axes(self) -> Axes | None:
+        """The axes that hold the features, if the fit was told of any."""
+        return self.layout.axes if self.layout else None
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        """The sizes of those axes, whose product is d."""
+        return (self.layout and self.layout.shape) or (self.n_features,)
+
+    @property
+    def feature_weight(self) -> HostArray | None:
+        """The weights of the d columns as a NumPy array, if they have any."""
+        return self.layout.weights if self.layout else None
+
     # What follows from the arrays, for code that has entered the guard.
 
     @property
@@ -105,16 +148,26 @@ class ModelArrays:
 
     @property
     def _noise_deviation(self) -> Array:
-        return self.leftover / math.sqrt(max(1, self.n_features - self.n_components))
+        kept = self.layout and self.layout.kept
+        width = self.n_features if kept is None else len(kept)
+        return self.leftover / math.sqrt(max(1, width - self.n_components))
 
     @property
     def _mean(self) -> Array:
         return self.column_mean if self.centered else self._xp.zeros_like(self.column_mean)
 
     @property
+    def _is_rescaled(self) -> bool:
+        return self.scaled or bool(self.layout and self.layout.weight)
+
+    @property
     def _scale(self) -> Array:
-        xp, std = self._xp, self.column_std
-        return xp.where(std > 0, std, 1.0) if self.scaled else xp.ones_like(std)
+        backend, std = backend_of(self.components), self.column_std
+        scale = backend.xp.where(std > 0, std, 1.0) if self.scaled else backend.xp.ones_like(std)
+        roots = self.layout and self.layout.roots
+        return (
+            scale if roots is None else scale / backend.cast(backend.from_numpy(roots), std.dtype)
+        )
 
     def _guard(self) -> AbstractContextManager[Any]:
         return backend_of(self.components).guard()
@@ -152,6 +205,9 @@ class ModelArrays:
 
     @property
     def scale(self) -> Array:
-        """What each column is divided by, shape (d,): ones with ``scale=False``."""
+        """What each column is divided by, shape (d,): ones with ``scale=False``.
+
+        A `feature_weight` divides it by its root, so it is inf for a column that was left out.
+        """
         with self._guard():
-            return self._scale
+            return widened(self._reduced()._scale, self.layout, math.inf)

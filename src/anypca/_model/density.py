@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, backend_of
+from anypca._backends import Array, as_row, backend_of
 from anypca._centring.moments import MAX_SQUARE
+from anypca._data.opened import widened
 from anypca._model.arrays import ModelArrays
 from anypca._model.projection import Projection, inverse_root, relative_change
 
@@ -62,7 +63,7 @@ def _support_width(projection: Projection) -> Array:
 def covariance(model: ModelArrays, inverse: bool) -> Array:
     """Return the covariance in the data's own units, or its inverse on the support."""
     backend, xp, width = backend_of(model.components), model._xp, model.n_features
-    model = model._in_basis()
+    layout, model = model.layout, model._reduced()._in_basis()
     if width > MAX_SQUARE:
         raise ValueError(
             f"A {width} x {width} matrix is above the limit of {MAX_SQUARE} columns. "
@@ -82,5 +83,6 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
             root = backend.cast(model.root, backend.wide)
             factor = (inverse_root(backend, root) if inverse else root) @ axes
             matrix = factor.mT @ factor - noise[..., None] ** 2 * (axes.mT @ axes)
-        matrix = matrix + noise[..., None] ** 2 * backend.eye(width, backend.wide)
-        return backend.cast(matrix * scale[..., None] * scale[..., None, :], model.components.dtype)
+        matrix = matrix + noise[..., None] ** 2 * backend.eye(model.n_features, backend.wide)
+        matrix = backend.cast(matrix * scale[..., None] * as_row(scale), model.components.dtype)
+        return widened(widened(matrix, layout).mT, layout).mT

@@ -1,21 +1,23 @@
 """`PCAModel`: a fitted PCA. The mathematics is in the modules that it calls."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anypca._at_zero import safe_inverse, safe_root
-from anypca._backends import Array, Backend, backend_at, backend_of
-from anypca._data.inputs import column_labels, is_plain_matrix
+from anypca._backends import Array, Backend, backend_at, backend_of, float_bits
+from anypca._data.inputs import is_plain_matrix
+from anypca._data.opened import widened
 from anypca._data.weights import divisor_of
-from anypca._labels import Names, are_same
+from anypca._labels import Names
 from anypca._model import analysis, density, storage
 from anypca._model.analysis import Outliers
 from anypca._model.arrays import FACTS, LIVE, ModelArrays
 from anypca._model.projection import Projection
-from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, labelled, over_rows
+from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, over_rows
 from anypca._model.summary import Summary, summarise
 from anypca._options import Options
 from anypca._solvers.eigenpairs import Wanted
@@ -38,6 +40,8 @@ class PCAModel(ModelArrays):
     n_samples, n_features, n_components : int
     feature_names : tuple or None
         A table's column labels, each of its own type.
+    feature_axes, feature_shape, feature_weight
+        Where the features lie in the data, and their weights.
     report : Report
 
     Examples
@@ -95,7 +99,8 @@ class PCAModel(ModelArrays):
         return self._with(components=value)
 
     def _score_names(self) -> Names | None:
-        return self.feature_names if self.whiten == "zca" else component_names(self.n_components)
+        """Return the names of the columns of `transform`; None if they are the features."""
+        return None if self.whiten == "zca" else component_names(self.n_components)
 
     def transform(self, X: Any, *, out: Any = None, progress: bool = False) -> Any:
         """Project rows on the components.
@@ -103,7 +108,7 @@ class PCAModel(ModelArrays):
         Parameters
         ----------
         X : array of shape (..., d), sparse matrix, table, HDF5, zarr or Dask array
-            A table's columns are matched by name.
+            Or anything else that `fit` takes. The model picks its columns of a table by name.
         out : writable array of shape (n, k), optional
             Receives the result block by block: a memory map, HDF5 or zarr array, for instance.
         progress : bool
@@ -113,7 +118,8 @@ class PCAModel(ModelArrays):
         -------
         array of shape (..., k), or (..., d) with ``whiten="zca"``
             In the library, device and float dtype of `X`. A table gives a table with the same
-            index, and a Dask array a lazy one.
+            index, a DataArray a DataArray, and a Dask array a lazy one. With `feature_axes`, the
+            scores' axis stands in the place of the first of them.
 
         Examples
         --------
@@ -127,17 +133,9 @@ class PCAModel(ModelArrays):
             if ready is not None:
                 with ready.backend.guard():
                     return ready.transform(X, 0, False)
-        scores, opened = over_rows(
-            self,
-            Projection.transform,
-            X,
-            out=out,
-            progress=progress,
-            invariant=self.whiten == "zca",
-        )
-        if out is not None or opened.table_library is None:
-            return scores
-        return labelled(scores, opened, X, self._score_names())
+        columns = self._score_names()
+        options: dict[str, Any] = {"out": out, "progress": progress, "invariant": columns is None}
+        return over_rows(self, Projection.transform, X, columns, **options)
 
     def inverse_transform(self, Z: Any, *, out: Any = None, progress: bool = False) -> Any:
         """Rebuild rows from their scores, undoing whitening, scaling and centring.
@@ -158,21 +156,9 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0], [2.0]]).inverse_transform([[4.0]])
         array([[5.]])
         """
-        width = self.n_features if self.whiten == "zca" else self.n_components
-        names = self._score_names() if hasattr(Z, "columns") else None
-        if names and self.whiten != "zca" and not are_same(column_labels(Z), names):
-            names = None  # Scores under other names are taken in the order given.
-        rows, opened = over_rows(
-            self,
-            Projection.inverse_transform,
-            Z,
-            width=width,
-            names=names,
-            invariant=self.whiten == "zca",
-            out=out,
-            progress=progress,
-        )
-        return rows if out is not None else labelled(rows, opened, Z, self.feature_names)
+        zca = self.whiten == "zca"
+        options: dict[str, Any] = {"out": out, "progress": progress, "invariant": zca}
+        return over_rows(self, Projection.inverse_transform, Z, None, of_scores=not zca, **options)
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA, without a d x d matrix.
@@ -186,9 +172,7 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[-1.0], [0.0], [1.0]]).score_samples([[0.0]]).round(4)
         array([-0.9189])
         """
-        return labelled(
-            *over_rows(self, density.log_likelihood, X, narrow=False, invariant=True), X, "score"
-        )
+        return over_rows(self, density.log_likelihood, X, "score", narrow=False, invariant=True)
 
     def covariance(self) -> Array:
         """Return the model's (d, d) covariance in the data's units. Whitening does not change it.
@@ -255,25 +239,24 @@ class PCAModel(ModelArrays):
 
         Parameters
         ----------
-        like : array, torch device or its name, or CuPy device
-            A floating-point array sets the precision too; half gives float32. Within torch or
-            JAX, gradients keep flowing.
+        like : array, dtype, torch device or its name, or CuPy device
+            A floating-point array sets the precision too, and a dtype of any library that alone;
+            half gives float32. Within torch or JAX, gradients keep flowing.
 
         Examples
         --------
         >>> import anypca, numpy as np
-        >>> anypca.fit([[0.0], [2.0]]).to(np.zeros(1, np.float32)).components.dtype
+        >>> anypca.fit([[0.0], [2.0]]).to(np.float32).components.dtype
         dtype('float32')
         """
-        owner, backend = backend_of(self.components), backend_at(like)
+        owner, bits = backend_of(self.components), float_bits(like)
+        backend, dtype = owner if bits else backend_at(like), getattr(like, "dtype", None)
         arrays = {name: backend.adopt(getattr(self, name), owner) for name in _present(self)}
-        dtype = getattr(like, "dtype", None)
-        if dtype is not None and backend.is_floating(dtype):
+        if bits or (dtype is not None and backend.is_floating(dtype)):
+            narrow = bits <= 32 if bits else backend.gives_float32(dtype)
+            dtype = backend.xp.float32 if narrow else backend.wide
             with backend.guard():
-                arrays = {
-                    name: backend.cast(x, backend.working_dtype(dtype))
-                    for name, x in arrays.items()
-                }
+                arrays = {name: backend.cast(x, dtype) for name, x in arrays.items()}
         if not backend.tracks_gradient(arrays["components"], ever=True):
             arrays |= {"basis": None, "root": None}
         return self._with(**arrays)
@@ -302,23 +285,28 @@ class PCAModel(ModelArrays):
         return summarise(self)
 
     def _by_variable(self, table: Callable[[ModelArrays], Array], prefix: str = "PC") -> Any:
-        backend = backend_of(self.components)
+        backend, library = backend_of(self.components), self.table_library
+        has_labels = backend.is_plain and library and (self.feature_names or library == "xarray")
         with backend.guard():
-            values = table(self)
-        if not backend.is_plain or self.table_library is None or self.feature_names is None:
+            fill = math.nan if has_labels else 0.0
+            values: Any = widened(table(self._reduced()).mT, self.layout, fill).mT
+        if not has_labels:
             return values
+        names = component_names(self.n_components, prefix)
+        if library == "xarray" and self.layout:
+            from anypca._data.xarray import by_variable
+
+            return by_variable(values, self.layout, names)
         from anypca._data.frames import labelled_frame
 
-        columns: dict[str, Any] = dict(
-            zip(component_names(self.n_components, prefix), values.T, strict=True)
-        )
-        return labelled_frame(columns, "variable", self.feature_names, self.table_library)
+        columns = dict(zip(names, values.T, strict=True))
+        return labelled_frame(columns, "variable", self.feature_names or (), library)
 
     def _by_row(
         self, function: RowFunction, X: Any, prefix: str = "PC", weights: Any = None
     ) -> Any:
-        values, opened = over_rows(self, function, X, narrow=False, weights=weights)
-        return labelled(values, opened, X, component_names(self.n_components, prefix))
+        names = component_names(self.n_components, prefix)
+        return over_rows(self, function, X, names, narrow=False, weights=weights)
 
     def loadings(self) -> Any:
         """Return each axis times its standard deviation, shape (d, k).
@@ -390,7 +378,7 @@ class PCAModel(ModelArrays):
         """
         owner = backend_of(self.components)
         with owner.guard():
-            rotation = analysis.varimax_rotation(self, normalize)
+            rotation = analysis.varimax_rotation(self._reduced(), normalize)
         if X is None:
             return self._by_variable(lambda model: analysis.loadings(model) @ rotation, "RC")
 
@@ -420,13 +408,14 @@ class PCAModel(ModelArrays):
         """
         analysis.refuse_stack(self, "outliers")
         with backend_of(self.components).guard():
-            *limits, directions = analysis.control_limits(self, alpha)
+            *limits, directions = analysis.control_limits(self._reduced(), alpha)
         distances = functools.partial(analysis.t2_and_q, directions)
-        both, opened = over_rows(self, distances, X, narrow=False, invariant=True)
-        with opened.destination.guard():
-            columns = {"t2": both[..., 0], "q": both[..., 1]}
-            columns["flagged"] = (columns["t2"] > limits[0]) | (columns["q"] > limits[1])
-        t2, q, flagged = (labelled(values, opened, X, name) for name, values in columns.items())
+
+        def judged(both: Array) -> dict[str, Array]:
+            t2, q = both[..., 0], both[..., 1]
+            return {"t2": t2, "q": q, "flagged": (t2 > limits[0]) | (q > limits[1])}
+
+        t2, q, flagged = over_rows(self, distances, X, judged, narrow=False, invariant=True)
         return Outliers(t2, q, limits[0], limits[1], flagged)
 
 

@@ -8,6 +8,7 @@ from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend, DType
 from anypca._data.cells import Sparse, cast, filled, mapped, shifted
 from anypca._data.faults import refuse_bad_cells
+from anypca._derivative import root_change
 from anypca._model.arrays import ModelArrays
 from anypca._solvers import em
 
@@ -37,22 +38,36 @@ class Projection:
         self.deviations = self.as_row(model.deviations, dtype)
         self.origin = backend.cast(self.mean, dtype)
         self.centre = self.origin if self.origin.ndim == 1 else self.origin[..., 0, :]
-        self.plain = (self.axes * self.inverse(self.scale) if model.scaled else self.axes).mT
+        self.plain = (self.axes * self.inverse(self.scale) if model._is_rescaled else self.axes).mT
         self.weights = self.plain
         root = model._own_root() if model.whiten or model.basis is None else None
         self.root = None if root is None else backend.cast(root, dtype)
         if model.whiten:
-            self.weights = self.whitened(self.plain)
+            self.weights = self.whitened(self.plain, model.eps)
 
     @property
     def scale(self) -> Array:
         return self.as_row(self.model._scale, self.dtype)
 
-    def whitened(self, scores: Array) -> Array:
-        """Divide scores by their deviations."""
-        if self.root is None:
-            return scores * self.inverse(self.deviations)
-        return scores @ inverse_root(self.backend, self.root)
+    def whitened(self, scores: Array, eps: float = 0.0) -> Array:
+        """Divide scores by the roots of their variances plus `eps`."""
+        widths, root = self._widths(eps)
+        if root is None:
+            return scores * self.inverse(self.as_row(widths, None))
+        return scores @ inverse_root(self.backend, root)
+
+    def _widths(self, eps: float) -> tuple[Array, Array | None]:
+        """Return the deviations and their `root`, with `eps` added to the variances."""
+        backend, root = self.backend, self.root
+        widths = backend.cast(self.model.deviations, self.dtype)
+        if not eps:
+            return widths, root
+        widths = backend.xp.hypot(widths, backend.full((), eps**0.5, self.dtype))
+        if root is None:
+            return widths, None
+        fixed, square = backend.detach(widths), root @ root
+        change = root_change(backend, fixed, square - backend.detach(square), order=2)
+        return widths, fixed[..., None] * backend.eye(root.shape[-1], self.dtype) + change
 
     def inverse(self, sizes: Array) -> Array:
         """Return 1 / sizes and 0 for 0, with a gradient that forms no square to overflow."""
@@ -71,9 +86,17 @@ class Projection:
     @cached_property
     def mean_is_mild(self) -> bool:
         """Whether subtracting the mean after the product keeps the scores accurate."""
-        xp, precision = self.backend.xp, self.backend.precision(self.dtype)
-        rounding = 0.5 * precision.eps * (xp.abs(self.origin) @ xp.abs(self.plain))
-        return self.backend.all(rounding <= precision.relative * self.deviations)
+        precision = self.backend.precision(self.dtype)
+        return self.bears_bias(precision.eps, precision.relative, nulls=True)
+
+    def bears_bias(self, eps: float, tol: float, nulls: bool = False) -> bool:
+        """Tell whether that errs by under `tol` deviations, in a float of this `eps`."""
+        xp = self.backend.xp
+        rounding = 0.5 * eps * (xp.abs(self.origin) @ xp.abs(self.plain))
+        largest = 0.0 if nulls else self.deviations[..., :1]
+        return self.backend.all(
+            rounding <= tol * xp.where(self.deviations > 0, self.deviations, largest)
+        )
 
     @cached_property
     def _bias(self) -> Array:
@@ -170,10 +193,11 @@ class Projection:
             scores = scores @ self.axes.mT
         axes = self.axes
         if self.model.whiten:
-            axes = (
-                axes * self.model.deviations[..., None] if self.root is None else self.root @ axes
-            )
-        rows = scores @ backend.cast(axes * self.scale if self.model.scaled else axes, self.dtype)
+            widths, root = self._widths(self.model.eps)
+            axes = axes * widths[..., None] if root is None else root @ axes
+        rows = scores @ backend.cast(
+            axes * self.scale if self.model._is_rescaled else axes, self.dtype
+        )
         rows += self.origin
         return rows
 
@@ -192,7 +216,7 @@ class Projection:
             if self.mean.dtype != self.dtype:
                 rows = rows + backend.cast(self.origin - self.mean, self.dtype)
             rows = (
-                (rows / self.scale if self.model.scaled else rows) - scores @ self.axes
+                (rows / self.scale if self.model._is_rescaled else rows) - scores @ self.axes
             ) * per_unit
             return scores, backend.dots(rows, rows, -1)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.

@@ -6,20 +6,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from anypca._backends import HOST, Array, Backend, Native, backend_of
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
-from anypca._data.batches import refuse_other_width
 from anypca._data.cells import only_rows
-from anypca._data.inputs import Input, open_input
-from anypca._data.weights import checked_weights, in_row_order
-from anypca._labels import Names
+from anypca._data.inputs import Input, column_labels, open_input, refuse_other_width, shards_of
+from anypca._data.opened import COMPONENT, folded, widened
+from anypca._data.weights import checked_weights
+from anypca._labels import Names, are_same
+from anypca._layout import Layout
 from anypca._model.arrays import ModelArrays
 from anypca._model.projection import Projection
 from anypca._solvers.solution import ARRAYS
 
 #: Takes the projection, a block, the index of its first row, and whether it is one of many.
 RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
+
+#: What the columns of a result are: these names, one number of this name, the features (None), or
+#: several such numbers, into which this function splits them.
+Columns: TypeAlias = Names | str | Callable[[Array], dict[str, Array]] | None
 
 #: Up to this many cells are done at once, without threads.
 SMALL_CELLS = 2**16
@@ -46,7 +53,7 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
         projection = Projection(HOST, on_host, dtype, checked=True)
         if owner.is_frozen:
             model._prepared[dtype] = projection
-        if owner.is_plain and model.components.ndim == 2:
+        if owner.is_plain and model.components.ndim == 2 and model.layout is None:
             model._prepared[projection.axes.dtype, model.n_features] = projection
     return projection
 
@@ -55,34 +62,86 @@ def over_rows(
     model: ModelArrays,
     function: RowFunction,
     X: Any,
+    columns: Columns,
     *,
-    width: int | None = None,
-    names: Names | None = None,
+    of_scores: bool = False,
     out: Any = None,
     progress: bool = False,
     narrow: bool = True,
     weights: Any = None,
     checked: bool = True,
     invariant: bool = False,
-) -> tuple[Array, Input]:
-    """Apply `function` to rows that have the model's columns, or this `width` and these `names`.
+) -> Any:
+    """Apply `function` to rows that have the model's features or, with `of_scores`, its scores.
 
-    With `narrow`, half-precision input gives a half-precision result. The result of a row is
-    multiplied by its entry of `weights`. Unless `checked`, bad cells spread to their row's result.
-    An `invariant` result does not depend on how the axes are turned within their span.
+    The result has the kind and the axes of `X`. With `narrow`, half-precision input gives a
+    half-precision result. The result of a row is multiplied by its entry of `weights`. Unless
+    `checked`, bad cells spread to their row's result. An `invariant` result does not depend on how
+    the axes are turned within their span.
     """
-    model, owner = model._in_basis() if invariant else model, backend_of(model.components)
-    tracked = owner.tracks_gradient(model.components)
-    opened = open_input(X, model.feature_names if width is None else names, view=not tracked)
+    names, layout = _expected(model, X, of_scores)
+    if shards := shards_of(X, layout):
+        options: dict[str, Any] = {"of_scores": of_scores, "narrow": narrow, "checked": checked}
+        options |= {"weights": shards.per_row(weights), "invariant": invariant}
+        result = over_rows(model, function, shards.local, columns, **options)
+        if callable(columns):
+            return [shards.joined(part, ()) for part in result]
+        axes = (model.layout or Layout()).places(result.ndim if columns is None else X.ndim)
+        first = () if isinstance(columns, str) else (min(axes),)
+        return shards.joined(result, axes if columns is None else first)
+    reduced = model._reduced()
+    tracked = backend_of(model.components).tracks_gradient(model.components)
+    opened = open_input(X, names, view=not tracked, layout=layout, others=True)
+    if not opened.data.ndim:
+        raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")
+    refuse_other_width(opened.shape[-1], model.n_components if of_scores else reduced.n_features)
+    if columns is None and reduced is not model:
+        function = functools.partial(_widened, function, model.layout)
+    settings = (out, progress, narrow, weights, checked)
+    result = _applied(reduced._in_basis() if invariant else reduced, function, opened, *settings)
+    if callable(columns):
+        with opened.destination.guard():
+            parts = columns(result)
+        return [labelled(model, part, opened, X, name) for name, part in parts.items()]
+    return result if out is not None else labelled(model, result, opened, X, columns)
+
+
+def _expected(model: ModelArrays, X: Any, of_scores: bool) -> tuple[Names | None, Layout | None]:
+    """Return the names and the layout that the input should have."""
+    if not of_scores:
+        return model.feature_names, model.layout
+    names, layout = component_names(model.n_components), model.layout
+    if hasattr(X, "dims") and COMPONENT in X.dims:
+        return names if COMPONENT in X.coords else None, Layout((COMPONENT,))
+    if hasattr(X, "columns"):  # Scores under other names are taken in the order given.
+        return names if are_same(column_labels(X), names) else None, None
+    return None, layout and layout.of_scores(X.ndim if hasattr(X, "ndim") else np.ndim(X))
+
+
+def _widened(
+    function: RowFunction, layout: Layout | None, projection: Projection, *block: Any
+) -> Array:
+    return widened(function(projection, *block), layout, math.nan)
+
+
+def _applied(
+    model: ModelArrays,
+    function: RowFunction,
+    opened: Input,
+    out: Any,
+    progress: bool,
+    narrow: bool,
+    weights: Any,
+    checked: bool,
+) -> Array:
     data, backend, destination = opened.data, opened.backend, opened.destination
+    owner = backend_of(model.components)
+    tracked = owner.tracks_gradient(model.components)
     if not destination.same_place(owner):
         raise Misplaced(
             f"The model is for {owner}, but the input is {destination}. Call model.to(like) "
             "with an array of that kind, or move the input."
         )
-    if not data.ndim:
-        raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")
-    refuse_other_width(data.shape[-1], model.n_features if width is None else width)
     stacked, cells = model.components.ndim > 2, math.prod(data.shape)
     if stacked:
         _refuse_other_stack(model, opened)
@@ -94,18 +153,18 @@ def over_rows(
     result_dtype = opened.dtype if narrow else None
     if narrow and not traced and float(destination.finfo(opened.dtype).max) == _LARGEST_HALF:
         function = functools.partial(_within_half, function)
-    whole = opened.kind == "array" and out is None
+    whole = opened.kind in ("array", "view") and out is None
     whole = whole and (
         tracked
         or traced
         or stacked
-        or backend.tracks_gradient(data)
+        or (opened.kind == "array" and backend.tracks_gradient(data))
         or (cells <= (_GPU_CELLS if backend.is_remote else SMALL_CELLS) and not progress)
     )
 
-    with backend.guard(cells if opened.kind != "dask" else 0):
+    with backend.guard(cells if opened.kind != "dask" else 0, destination):
         if weights is not None:
-            weights = checked_weights(backend, in_row_order(weights, opened.index), data.shape[-2])
+            weights = checked_weights(backend, opened.per_row(weights), data.shape[-2])
         if backend.is_plain:
             projection = host_projection(model, dtype)
         else:  # Traced code may be out of the reach of `guard`, but nothing lowers float64.
@@ -129,7 +188,7 @@ def over_rows(
     if backend is not destination and out is None:
         result = destination.from_numpy(result)
         result = result if result_dtype is None else destination.cast(result, result_dtype)
-    return result, opened
+    return result
 
 
 def _within_half(
@@ -164,8 +223,8 @@ def _by_blocks(
     if len(shape) != 2 and out is not None:
         raise ValueError(f"out= needs 2D input, not shape {tuple(shape)}. Reshape it to rows.")
     if len(shape) != 2 and opened.kind == "array":
-        opened = replace(opened, data=backend.xp.reshape(opened.data, (-1, shape[-1])))
-    source = as_source(opened, weights, progress=progress)
+        opened = folded(opened, Layout((-1,)), lazily=True)
+    source = as_source(replace(opened, rows=None), weights, progress=progress)
     walk = Walk(source.dtype, math.prod(projection.axes.shape))
 
     receiver = backend if out is None or opened.kind == "dask" else backend_of(out)
@@ -205,12 +264,20 @@ def _refuse_other_stack(model: ModelArrays, opened: Input) -> None:
         )
 
 
-def labelled(values: Any, opened: Input, X: Any, columns: Names | str | None) -> Any:
-    """Return a table or a series with the rows' index if `X` was a table, else the array."""
-    if opened.table_library is None:
-        return values
-    from anypca._data.frames import row_frame, row_series
+def labelled(
+    model: ModelArrays, values: Any, opened: Input, X: Any, columns: Names | str | None
+) -> Any:
+    """Give a result the axes and labels of the input `X`. See `over_rows` for its `columns`."""
+    if opened.table_library not in (None, "xarray"):
+        from anypca._data.frames import row_frame, row_series
 
-    if isinstance(columns, str):
-        return row_series(values, columns, X)
-    return row_frame(values, columns or [f"x{index}" for index in range(values.shape[1])], X)
+        if isinstance(columns, str):
+            return row_series(values, columns, X)
+        names = model.feature_names if columns is None else columns
+        return row_frame(values, names or [f"x{index}" for index in range(values.shape[1])], X)
+    if opened.rows is None:
+        return values
+    layout = model.layout or Layout()
+    if layout.coords is None and model.feature_names:
+        layout = layout._replace(coords=(model.feature_names,))
+    return opened.rows.restored(values, layout if columns is None else columns)

@@ -15,12 +15,16 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HostArray, backend_of
-from anypca._labels import Labels, Level, decoded, encoded, from_plain_labels, plain_labels
+from anypca._labels import Labels, Level, Names, decoded, encoded, from_plain_labels, plain_labels
+from anypca._layout import Layout, from_plain_layout, plain_layout
 from anypca._model.arrays import FACTS, ModelArrays
 from anypca._options import Options, is_whole, refuse_newer
 from anypca._solvers.solution import ARRAYS, Report
 
-FORMAT, VERSION = "anypca-model", 2
+FORMAT, VERSION = "anypca-model", 3
+#: What earlier versions lack.
+_SINCE_1: dict[str, Any] = {"divisor": None, "effective_rows": None, "feature_levels": []}
+_SINCE_2 = {"eps": 0.0, "layout": None}
 
 
 def _header(model: ModelArrays) -> dict[str, Any]:
@@ -31,22 +35,41 @@ def _header(model: ModelArrays) -> dict[str, Any]:
 def plain_state(model: ModelArrays) -> dict[str, Any]:
     """Return what a pickle holds: a file's header, with the labels and arrays themselves."""
     arrays = {name: getattr(model, name) for name in (*ARRAYS, "size")}
-    return _header(model) | arrays | {"feature_names": plain_labels(model.feature_names)}
+    labels = {"feature_names": plain_labels(model.feature_names)}
+    return _header(model) | arrays | labels | {"layout": plain_layout(model.layout)}
 
 
 def from_plain_state(state: dict[str, Any]) -> dict[str, Any]:
     refuse_newer(state["version"], VERSION, "model")
+    state = _SINCE_2 | state
     fields = {name: state[name] for name in (*ARRAYS, "size", *FACTS)}
-    names = from_plain_labels(state["feature_names"])
-    return fields | {"report": Report(**state["report"]), "feature_names": names}
+    fields |= {"feature_names": from_plain_labels(state["feature_names"])}
+    return fields | {
+        "report": Report(**state["report"]),
+        "layout": from_plain_layout(state["layout"]),
+    }
+
+
+def _encoded(names: Names | None) -> list[Any]:
+    """Return labels and the levels of their index as JSON."""
+    levels = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
+    return [names and list(map(encoded, names)), levels]
+
+
+def _decoded(names: Any, levels: Any) -> Labels | None:
+    levels = [Level(*map(decoded, level)) for level in levels]
+    return None if names is None else Labels.of(map(decoded, names), levels)
 
 
 def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
-    backend, header, names = backend_of(model.components), _header(model), model.feature_names
-    header["feature_names"] = names and list(map(encoded, names))
-    header["feature_levels"] = [list(map(encoded, each)) for each in getattr(names, "levels", ())]
-    text = json.dumps(header)
+    backend, header, layout = backend_of(model.components), _header(model), model.layout
+    header["feature_names"], header["feature_levels"] = _encoded(model.feature_names)
     arrays: dict[str, Any] = {name: backend.to_numpy(getattr(model, name)) for name in ARRAYS}
+    if layout is not None:
+        coords = layout.coords and list(map(_encoded, layout.coords))
+        header["layout"] = {"axes": layout.axes, "shape": layout.shape, "coords": coords}
+        arrays |= {"feature_weight": layout.weights} if layout.weight else {}
+    text = json.dumps(header)
     target = Path(path).resolve()
     draft = target.with_name(f".anypca-{uuid.uuid4().hex}.tmp")
     try:
@@ -105,9 +128,9 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
     header = json.loads(_array(archive, "header", file_size).tobytes()) if ours else {}
     if header.get("format") != FORMAT:
         raise _Unusable("it is not a model saved by anypca")
-    if header["version"] == 1:
-        header |= {"version": 2, "divisor": None, "effective_rows": None, "feature_levels": []}
-    if header["version"] != VERSION:
+    if header["version"] in (1, 2):
+        header |= _SINCE_2 | (_SINCE_1 if header["version"] == 1 else {})
+    elif header["version"] != VERSION:
         raise _Unusable(
             f"it has format version {header['version']}, and this anypca reads up to {VERSION}; "
             "upgrade anypca to read newer files"
@@ -122,13 +145,22 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
             raise _Unusable(f"{name} is damaged: it has the wrong shape, dtype or values")
 
     fields |= {name: header[name] for name in FACTS}
-    Options(None, *(fields[name] for name in ("centered", "scaled", "whiten", "missing")))
-    names, library = fields["feature_names"], fields["table_library"]
-    if names is not None:
-        levels = [Level(*map(decoded, level)) for level in header["feature_levels"]]
-        names = fields["feature_names"] = Labels.of(map(decoded, names), levels)
-        if len(names) != width or len(set(names)) != width:
-            raise _Unusable("its column names are damaged")
+    shaping = [fields[name] for name in ("centered", "scaled", "whiten", "missing")]
+    Options(None, *shaping, eps=fields["eps"])  # type: ignore[misc]
+    names = fields["feature_names"] = _decoded(fields["feature_names"], header["feature_levels"])
+    library = fields["table_library"]
+    if names is not None and not len(names) == len(set(names)) == width:
+        raise _Unusable("its column names are damaged")
+    if (stored := fields["layout"]) is not None:
+        weighted = "feature_weight.npy" in archive.namelist()
+        fields["layout"] = Layout(
+            stored["axes"] and tuple(stored["axes"]),
+            stored["shape"] and tuple(stored["shape"]),
+            stored["coords"] and tuple(_decoded(*each) for each in stored["coords"]),
+            _array(archive, "feature_weight", file_size).tobytes() if weighted else None,
+        )
+        if not fields["layout"].fits(width):
+            raise _Unusable("its feature axes or weights are damaged")
     sizes = [fields[name] for name in ("divisor", "effective_rows") if fields[name] is not None]
     if (
         not is_whole(fields["n_samples"])
@@ -136,6 +168,7 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
         or not min(sizes, default=1) > 0
     ):
         raise _Unusable("its count of samples is damaged")
-    if library not in ("pandas", "polars", "pyarrow") or not importlib.util.find_spec(library):
+    known = library in ("pandas", "polars", "pyarrow", "xarray")
+    if not (known and importlib.util.find_spec(library)):
         fields["table_library"] = None
     return fields | {"report": Report(**header["report"])}

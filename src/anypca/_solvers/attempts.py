@@ -78,7 +78,8 @@ def _centre(source: Source, attempt: Attempt, options: Options, resumable: bool)
     gaps, summed = options.missing != "raise", isinstance(source, MomentsSource)
     # With gaps, a second pass is cheaper than the three products that one pass would need.
     scatter = attempt.solver == "covariance" and not (gaps or attempt.proposed)
-    request = Request(dtype, scatter, gaps, options.scale)
+    layout = source.facts.layout
+    request = Request(dtype, scatter, gaps, options.scale or bool(layout and layout.weight))
     statistics = (
         source.summed(gaps) if isinstance(source, MomentsSource) else measure(source, request)
     )

@@ -61,15 +61,15 @@ def as_axes(task: Task, pairs: Eigenpairs) -> Eigenpairs:
 def _formed(task: Task, axis: int) -> Eigenpairs:
     earlier = task.start and task.start.formed
     matrix = earlier[0] if earlier else task.centred.cross(axis)
-    return decomposed(task, matrix, task.centred.entry_error(axis))
+    return decomposed(task, matrix, axis, task.centred.entry_error(axis))
 
 
-def decomposed(task: Task, matrix: Array, entry_error: float) -> Eigenpairs:
+def decomposed(task: Task, matrix: Array, axis: int, entry_error: float) -> Eigenpairs:
     """Return the wanted eigenpairs of a matrix whose entries have this relative error."""
     ledger, xp, matrix = task.centred.ledger, task.centred.ledger.xp, if_small(matrix)
     holder = backend_of(matrix)
     dtype = holder.wide if task.wide else holder.xp.float32
-    every, rows, residual = _leading(task, holder, holder.cast(matrix, dtype))
+    every, rows, residual = _leading(task, holder, holder.cast(matrix, dtype), axis)
     whole = every.shape[-1] == matrix.shape[-1]
     count = min(every.shape[-1], task.wanted.among(backend_of(every).xp, every))
     task.wanted.refuse_past_limit(count)
@@ -116,7 +116,9 @@ def _all_squares(matrix: Array) -> Array:
     return _total(backend, backend.dots(matrix, matrix, -1))
 
 
-def _leading(task: Task, backend: Backend, matrix: Array) -> tuple[Array, Array, float | None]:
+def _leading(
+    task: Task, backend: Backend, matrix: Array, axis: int
+) -> tuple[Array, Array, float | None]:
     """Return at least the wanted pairs: by iteration if few are wanted of many, else directly."""
     source, wanted, size, costs = task.centred.source, task.wanted, matrix.shape[-1], backend.costs
     asked = size if task.complete or wanted.fraction is not None else wanted.at_most
@@ -125,9 +127,12 @@ def _leading(task: Task, backend: Backend, matrix: Array) -> tuple[Array, Array,
     matrices, double = math.prod(source.stack), matrix.dtype != backend.xp.float32
     direct = eigh_cost(size, size if source.stack else asked, double, costs, matrices)
     # Lanczos needs fewer products, and subspace iteration far fewer calls.
-    if source.stack or (backend.is_remote and wanted.fraction is None):
-        if subspace_cost(size, asked, double, costs, matrices) < direct:
-            return subspace.leading(backend, matrix, asked, source.promise.relative)
+    start = task.warm_rows(backend, matrix.dtype) if axis == ROWS and not source.stack else None
+    if source.stack or start is not None or (backend.is_remote and wanted.fraction is None):
+        if subspace_cost(size, asked, double, costs, matrices) < direct or (
+            start is not None and 3 * asked < size
+        ):
+            return subspace.leading(backend, matrix, asked, source.promise.relative, start)
         return *backend.top_eigh(matrix, asked), None
     operator, count = formed(size, double, costs), likely_count(wanted, size)
     if KRYLOV_MARGIN * operator.krylov_cost(count, operator.best_block(count)) < direct:

@@ -89,6 +89,14 @@ class Task(NamedTuple):
     operator: Any
     budget: float
 
+    def warm_rows(self, backend: Backend, dtype: Any) -> Array | None:
+        """Return the wanted axes of `init`, if there is one."""
+        axes = self.options.start
+        if axes is None or not axes.shape[0] or self.wanted.fraction is not None:
+            return None
+        rows = backend.cast(on(backend, axes[: min(axes.shape[0], self.wanted.at_most), :]), dtype)
+        return backend.xp.where(backend.xp.isfinite(rows), rows, 0.0)
+
 
 def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
     """Return the wanted part of a complete decomposition that has no error to speak of."""

@@ -17,6 +17,7 @@ def krylov(task: Task) -> Eigenpairs | Failure:
     rank = int(centred.ledger.total(centred.rank))
     settings = (task.operator, centred.dtype, task.options.seed, task.budget)
     lanczos = Lanczos(backend, products.apply, *settings, is_spoilt=products.is_spoilt)
+    lanczos = lanczos._replace(warm=task.warm_rows(backend, centred.dtype))
     ritz = lanczos.solve(task.wanted._replace(at_most=max(1, min(task.wanted.at_most, rank))), tol)
     if isinstance(ritz, Failure):
         return ritz

@@ -22,6 +22,8 @@ _ROUGH = 0.05
 _FIRST_COUNT = 64
 #: With fewer start vectors than this beside the copies of a value, another copy could hide.
 _LEAST_SPARE = 2
+#: The random rows beside those of a warm start.
+_WARM_SPARE = 6
 #: The error, in units of the last place, up to which a basis counts as orthonormal.
 _SKEW = 100
 
@@ -61,6 +63,8 @@ class Lanczos(NamedTuple):
     removed: float = 0.0
     #: Tells whether the products are too coarse to be worth going on with.
     is_spoilt: Callable[[], bool] = bool
+    #: Rows that join the random start. They count for nothing as evidence.
+    warm: Array | None = None
 
     @property
     def ledger(self) -> Backend:
@@ -70,6 +74,9 @@ class Lanczos(NamedTuple):
         """Iterate until each residual is under `tol` times its eigenvalue, and none is missed."""
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
+        block = block if self.warm is None else self.warm.shape[0] + _WARM_SPARE
+        if self.warm is not None and 8 * block > size:
+            return self._replace(warm=None).solve(wanted, tol)
         # A GPU is not waited for between tests. Rows that turn out dependent need that care.
         blind = self.backend.is_remote
         while True:
@@ -77,6 +84,8 @@ class Lanczos(NamedTuple):
             if result is None:
                 blind = False
             elif isinstance(result, int):
+                if self.warm is not None:
+                    return self._replace(warm=None).solve(wanted, tol)
                 block = min(size, 4 * block, max(result, block) + 4)
             else:
                 return result
@@ -93,11 +102,10 @@ class Lanczos(NamedTuple):
         count = first_count(wanted, size)
         schedule = Schedule(self.operator, block, self.budget, 0 if wanted.fraction else count)
         basis, projected = backend.full((0, size), 0.0, dtype), backend.full((0, 0), 0.0, dtype)
-        rows = orthonormal(
-            backend,
-            random_rows(backend, rng, (block, size), dtype),
-            blind=blind and 2 * block < size,
-        )
+        rows = random_rows(backend, rng, (block, size), dtype)
+        if self.warm is not None:
+            rows = backend.xp.concat([self.warm, rows[self.warm.shape[0] :, :]])
+        rows = orthonormal(backend, rows, blind=blind and 2 * block < size)
         used = kept = 0
         earlier: list[Cycle] = []
         for _ in range(MAX_STEPS):
@@ -190,7 +198,7 @@ class Lanczos(NamedTuple):
         backend, xp, (*earlier, cycle) = self.ledger, self.ledger.xp, state.cycles
         values, residuals = cycle.values[:count], state.residuals[:count]
         error = float(xp.max(residuals / (tol * xp.abs(values) + state.rounding)))
-        spare = cycle.starts.shape[1]
+        spare = cycle.starts.shape[1] if self.warm is None else _WARM_SPARE
         if error > 1:
             return error, spare
         precision = self.backend.precision(self.dtype)

@@ -208,6 +208,11 @@ def _attempts(problem: Problem, solver: str) -> list[Attempt]:
 
 def _refuse_options(source: Source, options: Options, differentiated: bool) -> None:
     wanted, (_, width) = options.n_components, source.shape
+    if options.start is not None and options.start.shape[1] != width:
+        raise ValueError(
+            f"init has {options.start.shape[1]} features, but the data has {width}. Pass a model "
+            "of the same columns, or none."
+        )
     if wanted == "mle" and source.count.n_samples < width:
         raise ValueError(
             "n_components='mle' is only supported if n_samples >= n_features; "

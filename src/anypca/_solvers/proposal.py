@@ -34,7 +34,7 @@ def gram(task: Task) -> Eigenpairs | Failure:
 def _proposed(task: Task, axis: int) -> Eigenpairs | Failure:
     centred, backend, count = task.centred, task.centred.backend, task.wanted.at_most
     wider = task._replace(wanted=Wanted(proposed_count(count)))
-    rough = decomposed(wider, centred.rough_cross(axis), 0.0)
+    rough = decomposed(wider, centred.rough_cross(axis), axis, 0.0)
     guessed, squares = fetched(HOST, rough.values, rough.leftover_squares)
     outside = (abs(guessed[-1]) ** 0.5 + _HALF_ERROR * abs(guessed[0]) ** 0.5) ** 2
     if not guessed[count - 1] > max(outside, _STEEPEST * guessed[0]):

@@ -28,6 +28,7 @@ _OVERSHOOT, _GPU_DEGREES = 8, 2
 _ROUNDING, _SKEW = 4, 50
 
 
+@np.errstate(all="ignore")  # A matrix of zeros gives NaN, which counts as not converged.
 def leading(
     backend: Backend, matrix: Array, count: int, tol: float, start: Array | None = None
 ) -> tuple[Array, Array, float | None]:
@@ -136,7 +137,7 @@ def _are_leading(
     """
     rest = matrix - (vectors.mT * on(backend, values)[..., None, :]) @ vectors
     if matrix.ndim == 2:
-        return np.array([backend.is_definite(float(level[0]) * backend.eye(*_like(rest)) - rest)])
+        return np.array([backend.is_definite(float(level[0]) * _identity(rest) - rest)])
     rest *= backend.from_numpy(1 / level[:, None, None])
     proved, left = np.zeros(len(level), bool), np.arange(len(level))
     for _ in range(_MAX_SQUARINGS):
@@ -149,8 +150,8 @@ def _are_leading(
     return proved
 
 
-def _like(matrix: Array) -> tuple[int, Any]:
-    return matrix.shape[-1], matrix.dtype
+def _identity(like: Array) -> Array:
+    return backend_of(like).eye(like.shape[-1], like.dtype)
 
 
 def _degrees(needed: int, most: int, double: bool) -> list[int]:
@@ -173,7 +174,7 @@ def _filtered(
     scale: Any = (
         backend.from_numpy(2 / edge[:, None, None]) if matrix.ndim > 2 else 2 / float(edge[0])
     )
-    twice = matrix * (2 * scale) - 2 * backend.eye(*_like(matrix))
+    twice = matrix * (2 * scale) - 2 * _identity(matrix)
     step = product * scale - rows
     for index, degree in enumerate(degrees):
         if index:

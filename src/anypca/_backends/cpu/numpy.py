@@ -91,8 +91,8 @@ class SciPyFormat(SparseFormat):
 
 
 @contextmanager
-def _quiet_and_limited() -> Iterator[None]:
-    with np.errstate(all="ignore"), CORES.claimed(holders=1):
+def _quiet_and_limited(cap: int | None) -> Iterator[None]:
+    with np.errstate(all="ignore"), CORES.claimed(cap):
         yield
 
 
@@ -137,8 +137,10 @@ class NumPyBackend(Backend):
         x = np.asarray(x)
         return x if type(x.base) is bytes else np.ndarray(x.shape, x.dtype, x.tobytes())
 
-    def guard(self, cells: int = 0) -> AbstractContextManager[Any]:
-        return _quiet_and_limited() if cells > _THREADED_CELLS else np.errstate(all="ignore")
+    def guard(self, cells: int = 0, caller: Backend | None = None) -> AbstractContextManager[Any]:
+        if cells <= _THREADED_CELLS:
+            return np.errstate(all="ignore")
+        return _quiet_and_limited(caller and caller.thread_cap())
 
     def shifted(self, block: Native, origin: Native) -> Native:
         if (

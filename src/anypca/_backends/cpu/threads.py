@@ -6,6 +6,7 @@ one out undoes what we changed and nothing else.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
@@ -21,6 +22,7 @@ from anypca._backends.base import R, T, Threads
 _RETRY_SECONDS = 0.02
 
 _sharing = ContextVar("sharing", default=False)
+_cap = ContextVar("cap", default=sys.maxsize)
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
@@ -31,6 +33,8 @@ class Cores(Threads):
         #: The libraries that we have set to one thread, with the count to give back to each.
         self._owed: dict[Any, int] = {}
         self._limited, self._workers = False, 1
+        #: The threads that we have set them to, which is more than 1 while a capped call runs.
+        self._level = 1
         self._reset()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
@@ -53,12 +57,18 @@ class Cores(Threads):
         # A forked child has none of the threads that held the lock, the limit or the pool.
         self._lock = threading.Lock()
         self._pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="anypca")
-        self._holders = self._lifters = 0
+        self._holders = 0
+        #: The cap of each call that has lifted the limit.
+        self._lifters: list[int] = []
         self._retry: threading.Timer | None = None
         self._apply()
 
     def _apply(self) -> None:
-        limited = bool(self._holders and not self._lifters)
+        cap = min(self._lifters, default=1)
+        limited = bool(self._holders) and (not self._lifters or cap < self._workers)
+        level = cap if limited else 1
+        if self._level > 1:
+            self._set({each: 1 for each in self._owed if each.num_threads == self._level})
         if limited and not self._limited:
             found = {library: library.num_threads for library in self._libraries}
             lowered = self._set({library: 1 for library, threads in found.items() if threads > 1})
@@ -74,7 +84,9 @@ class Cores(Threads):
                 self._retry = threading.Timer(_RETRY_SECONDS, self._try_again)
                 self._retry.daemon = True
                 self._retry.start()
-        self._limited = limited
+        if level > 1:
+            self._set(dict.fromkeys(self._owed, level))
+        self._limited, self._level = limited, level
 
     def _try_again(self) -> None:
         with self._lock:
@@ -93,26 +105,40 @@ class Cores(Threads):
         return [library for library, threads in counts.items() if library.num_threads == threads]
 
     @contextmanager
-    def claimed(self, *, holders: int = 0, lifters: int = 0) -> Iterator[None]:
-        """Hold BLAS at one thread, or lift that for one large call."""
-        self._count(holders, lifters)
+    def claimed(self, cap: int | None = None) -> Iterator[None]:
+        """Hold BLAS at one thread, and our own use of the cores to a `cap`."""
+        token = _cap.set(min(cap or sys.maxsize, _cap.get()))
+        self._count(1)
         try:
             yield
         finally:
-            self._count(-holders, -lifters)
+            self._count(-1)
+            _cap.reset(token)
 
-    def _count(self, holders: int, lifters: int) -> None:
+    def _count(self, holders: int) -> None:
         with self._lock:
             self._holders += holders
-            self._lifters += lifters
             self._apply()
 
+    @contextmanager
+    def _lifted(self, cap: int) -> Iterator[None]:
+        with self._lock:
+            self._lifters.append(cap)
+            self._apply()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._lifters.remove(cap)
+                self._apply()
+
     def all_cores(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.sharing else self.claimed(lifters=1)
+        return nullcontext() if self.sharing else self._lifted(_cap.get())
 
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
-        return self._workers if self._limited and not _sharing.get() else 1
+        free = self._limited and self._level == 1 and not _sharing.get()
+        return min(self._workers, _cap.get()) if free else 1
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Divide the shares among this thread and as many of the pool's as there are cores."""

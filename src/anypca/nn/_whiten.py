@@ -1,0 +1,198 @@
+"""`nn.Whiten`: decorrelated batch normalisation (Huang, Yang, Lang and Deng, 2018)."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from anypca._accuracy import ONE_PASS_DOUBLE
+from anypca._at_zero import safe_inverse, safe_root
+from anypca._backends import Native, backend_of, torch_ranks
+from anypca._backends.torch import on_device
+from anypca._backends.torch_autograd import known_product
+from anypca._derivative import inverse_root_change
+from anypca._options import check_eps, check_whole
+from anypca.nn import _sums
+from anypca.nn._layer import RUNNING, Layer
+from anypca.nn._replay import is_repeated
+
+
+class Whiten(Layer):
+    """Give the features of each batch mean 0 and covariance I, by ZCA.
+
+    In training mode it uses the batch's own statistics, and gradients flow through them. In eval
+    mode it uses running statistics, as it does for a batch of one row or with NaN or inf. The
+    second is not counted. Under `torch.distributed`, the statistics and their gradient are those
+    of all ranks, so each must make the same number of training calls and backward passes.
+
+    Parameters
+    ----------
+    n_features : int
+    groups : int
+        So many runs of consecutive features are each whitened by themselves.
+    eps : float
+        Added to each variance. With 0, a direction without variance gives 0.
+    momentum : float or None
+        The share of weight that each new batch gets. With None all rows count equally.
+    channel_dim : int
+        The axis of the features: -1 for tokens, 1 for ``(N, C, H, W)`` maps.
+    sync, process_group, device
+        As for `anypca.nn.PCA`.
+
+    Examples
+    --------
+    >>> import anypca, torch
+    >>> x = torch.randn(100, 2) @ torch.tensor([[1.0, 3.0], [0.0, 1.0]])
+    >>> anypca.nn.Whiten(2)(x).T.cov().round(decimals=2).abs()
+    tensor([[1., 0.],
+            [0., 1.]])
+    """
+
+    __module__ = "anypca.nn"
+
+    recorded: ClassVar = {"groups": None, "eps": None}
+    #: The inverse root of the running covariance, and the `running_count` that it was made for.
+    whitening: Tensor
+    whitening_count: Tensor
+
+    def __init__(
+        self,
+        n_features: int,
+        groups: int = 1,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        channel_dim: int = -1,
+        *,
+        sync: bool = True,
+        process_group: Any = None,
+        device: Any = None,
+    ) -> None:
+        super().__init__(n_features, momentum, channel_dim, sync, process_group, device)
+        self.groups, self.eps = check_whole("groups", groups, least=1), check_eps(eps)
+        size, left = divmod(self.n_features, self.groups)
+        if left:
+            raise ValueError(f"groups={groups} must divide n_features={n_features}.")
+        self._register_moments(self.groups, size)
+        self._register("settings", 1 + len(self.recorded))
+        self._register("whitening", self.groups, size, size, persistent=False)
+        self._register("whitening_count", 3, persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Forget all batches. Until the next, eval mode passes its input on."""
+        super().reset_parameters()
+        self.whitening.diagonal(0, -2, -1).fill_(1)
+
+    def _of_rows(self, x: Tensor, mask: Tensor | None, groups: list[Any] | None) -> Tensor:
+        rows = x.reshape(-1, self.groups, self.n_features // self.groups).transpose(0, 1)
+        learns = self.training and not x.is_meta
+        white = self._by_batch(rows, mask, groups) if learns else self._by_running(rows)
+        return white.transpose(0, 1).reshape(x.shape)
+
+    def _by_running(self, rows: Tensor) -> Tensor:
+        backend = on_device(rows.device)
+        dtype, traced = backend.working_dtype(rows.dtype), backend.is_traced(rows)
+        if not traced:
+            self._follow_buffers()
+        # No guard reaches a compiled product, but nothing lowers float64.
+        inner = backend.wide if traced else dtype
+        with backend.guard():
+            centred = _less(rows, self.running_origin, self.running_offset, inner)
+            return (centred @ self.whitening.to(inner, copy=True)).to(dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _by_batch(self, rows: Tensor, mask: Tensor | None, given: Any) -> Tensor:
+        backend, groups = on_device(rows.device), self._groups(given)
+        if self._stamp is None:
+            self._follow_buffers()
+        batch, dtype = self._summed(rows, mask, groups), backend.working_dtype(rows.dtype)
+        count = int(batch.counts * batch.rows)
+        with backend.guard():
+            if count > 1:
+                centred = _less(rows, batch.origin, batch.offset, dtype)
+                white = self._whitened(centred, mask, batch.scatter / (count - 1), count, groups)
+            else:
+                white = self._by_running(rows)
+            if not is_repeated():
+                _sums.add(self._running, batch, self.momentum, is_first=not self._count().weight)
+        return white
+
+    def _whitened(
+        self, centred: Tensor, mask: Tensor | None, covariance: Tensor, count: int, groups: Any
+    ) -> Tensor:
+        backend = on_device(centred.device)
+
+        def real(rows: Tensor) -> Tensor:
+            return rows if mask is None else torch.where(mask.reshape(-1, 1), rows, 0)
+
+        sizes, axes = _spectrum(covariance, self.eps)
+        whitening: Native = _inverse_root(sizes, axes).to(centred.dtype)
+        centred = real(centred)
+        if backend.tracks_gradient(centred):
+            # The constants get the derivatives of the mean and covariance that they are.
+            sums = centred.sum(-2, keepdim=True)
+            centred = real(centred - torch_ranks.shared(sums - sums.detach(), groups) / count)
+            live = torch_ranks.shared(known_product(centred), groups) / (count - 1)
+            rule = functools.partial(_increments, sizes, axes)
+            whitening = backend.with_derivatives({"W": whitening}, rule, live, None)["W"]
+        white: Tensor = centred @ whitening
+        return white
+
+    def _follow_buffers(self) -> None:
+        """Make `whitening` that of the running moments, whoever has changed them."""
+        # An edit through `.data`, as for a moving average of weights, shows only in the values.
+        if self.like.is_meta or (
+            self._stands_as(self._stamp) and self.running_count.equal(self.whitening_count)
+        ):
+            return
+        with torch.no_grad(), on_device(self.like.device).guard():
+            if not self._has_settings(self.settings):  # The memory has never been written.
+                self.reset_parameters()
+            count = self._count()
+            if count.rows > 1 and count.dof > 0:
+                spectrum = _spectrum(self.running_scatter / count.dof, self.eps)
+                self.whitening.copy_(_inverse_root(*spectrum))
+            else:
+                self.whitening.zero_().diagonal(0, -2, -1).fill_(1)
+            self.whitening_count.copy_(self.running_count)
+        self._stamp = self._stamped(RUNNING)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set training or eval mode."""
+        if not mode:
+            self._follow_buffers()  # Traced code cannot.
+        return super().train(mode)
+
+    def extra_repr(self) -> str:
+        """Describe the layer's settings."""
+        return f"{self.n_features}, groups={self.groups}, eps={self.eps}, momentum={self.momentum}"
+
+
+def _less(rows: Tensor, origin: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Subtract a mean that has more digits than `dtype`."""
+    near = (origin if offset is None else origin + offset).to(dtype)
+    rest = origin - near if offset is None else origin - near + offset
+    return (rows.to(dtype) - near[:, None]).sub_(rest.to(dtype)[:, None])
+
+
+def _spectrum(covariance: Tensor, eps: float) -> tuple[Native, Native]:
+    """Return the roots of the variances plus `eps`, and their axes as rows."""
+    backend = on_device(covariance.device)
+    values, axes = backend.top_eigh(covariance, covariance.shape[-1])
+    null = values <= ONE_PASS_DOUBLE.floor**2 * values[..., :1]
+    return safe_root(backend.xp, backend.xp.where(null, 0.0, values) + eps), axes
+
+
+def _inverse_root(sizes: Native, axes: Native) -> Native:
+    return (axes.mT * safe_inverse(backend_of(sizes).xp, sizes)[..., None, :]) @ axes
+
+
+def _increments(
+    sizes: Native, axes: Native, order: int, _: Collection[str], live: Native, __: None
+) -> dict[str, Native]:
+    backend = on_device(live.device)
+    sizes, axes = sizes.to(live.dtype), axes.to(live.dtype)
+    change = inverse_root_change(backend, sizes, axes @ (live - live.detach()) @ axes.mT, order)
+    return {"W": axes.mT @ change @ axes}
