@@ -73,6 +73,14 @@ def dask(session):
 
 
 @nox.session
+def interop(session):
+    """Test with AnnData, scanpy, skops, MLflow and ONNX."""
+    install(session, "interop")
+    files = ["tests/test_containers.py", "tests/test_shipping.py", "tests/test_manual.py"]
+    pytest(session, "--backend=numpy", *files, "-k", "anndata or shipping or single_cell")
+
+
+@nox.session
 def properties(session):
     """Check the promises on many new random problems."""
     install(session, "everything")
@@ -102,19 +110,20 @@ def bare(session):
 
 @nox.session
 def examples(session):
-    """Run the examples and the code in the manual. `-- vit` adds the one that downloads a model."""
+    """Run the examples and the code in the manual. `-- models` adds those that download one."""
     install(session, "everything")
     session.run("pytest", "-q", "tests/test_manual.py")
-    if "vit" in session.posargs:
+    if "models" in session.posargs:
         session.install("--quiet", "transformers")
         session.chdir(session.create_tmp())
-        session.run("python", ROOT / "examples/vit_patches.py")
+        for name in ("vit_patches", "text_encoder"):
+            session.run("python", ROOT / f"examples/{name}.py")
 
 
 @nox.session
 def bench(session):
-    """Race the peers. `-- sweep`, `-- scale` or `-- features` runs that benchmark instead."""
+    """Race the peers. `-- sweep`, `scale`, `features` or `training` runs that benchmark instead."""
     install(session, "bench")
-    named = session.posargs[:1] in (["sweep"], ["scale"], ["features"])
+    named = session.posargs[:1] in (["sweep"], ["scale"], ["features"], ["training"])
     script, *arguments = session.posargs if named else ["race", *session.posargs]
     session.run("python", f"benchmarks/{script}.py", *arguments)

@@ -143,3 +143,66 @@ def test_summary(xp):
     table = anypca.fit(xp([[-3.0, 1.0], [0.0, -2.0], [3.0, 1.0]])).summary()
     assert str(table).split("\n")[2].split() == ["PC2", "3", "25.00", "100.00"]
     assert "<td>PC1</td><td>9</td><td>75.00</td>" in table._repr_html_()
+
+
+@pytest.mark.parametrize("options", [{"scale": True}, {"missing": "em"}], ids=str)
+def test_contributions_sum_to_the_distances_and_find_the_fault(xp, options):
+    X = normal(200, 2) @ normal(2, 8, seed=1) + 0.3 * normal(200, 8, seed=2)
+    X[::7, 0] = np.nan if "missing" in options else X[::7, 0]
+    model = anypca.fit(xp(X), 2, **options)
+    X[5, 3] += 50
+    found = model.outliers(xp(X))
+    for parts, whole in ((found.q_contributions, found.q), (found.t2_contributions, found.t2)):
+        assert_allclose(xp.numpy(parts).sum(axis=1), xp.numpy(whole), rtol=1e-3, atol=1e-4)
+        assert xp.numpy(parts)[5].argmax() == 3
+
+
+def test_contributions_are_labelled_and_stay_out_of_pickles():
+    import pickle
+
+    import scipy.sparse
+
+    X = normal(300, 40) * (normal(300, 40, seed=1) > 1)
+    table = pytest.importorskip("pandas").DataFrame(X).rename(index=str, columns="c{}".format)
+    found = (model := anypca.fit(table, 2)).outliers(table.iloc[:, ::-1])
+    assert found.q_contributions.index.equals(table.index)
+    assert_allclose(
+        found.q_contributions["c3"], model.outliers(scipy.sparse.csr_array(X)).q_contributions[:, 3]
+    )
+    with pytest.raises(ValueError, match=r"outliers.X. again"):
+        _ = pickle.loads(pickle.dumps(found)).q_contributions
+
+
+def test_correlations_of_other_columns(xp):
+    X, repeats = normal(50, 4), np.arange(50) % 3
+    others = np.c_[X[:, 0] + normal(50, seed=1) + 100, X[:, 1], np.full(50, 0.1)]
+    others[:9, 1] = np.nan
+    model = anypca.fit(xp(X), 2, whiten="zca")
+    found = xp.numpy(model.correlations(xp(X), xp(others), xp(repeats * 1.0)))
+    for column, start in enumerate((0, 9)):
+        both = np.c_[others[:, column], anypca.fit(X, 2).transform(X)][start:]
+        assert_allclose(
+            found[column], np.corrcoef(np.repeat(both, repeats[start:], 0).T)[0, 1:], atol=1e-4
+        )
+    assert not found[2].any()
+    with pytest.raises(ValueError, match="each of 50"):
+        model.correlations(xp(X), xp(others[:7]))
+
+
+@pytest.mark.parametrize("shape", [(300, 12), (20, 100)])
+@pytest.mark.parametrize("scale", [False, True])
+@pytest.mark.only("numpy", "torch-sim", "strict", "cupy-gpu", "torch-cuda")
+def test_parallel_analysis_finds_planted_factors(xp, shape, scale):
+    X = normal(shape[0], 3) @ np.linalg.qr(normal(shape[1], 3, seed=1))[0].T * shape[1] ** 0.5
+    X += 0.5 * normal(*shape, seed=2)
+    assert anypca.fit(xp(X), "parallel", scale=scale).n_components == 3
+
+
+@pytest.mark.parametrize("scale", [False, True])
+def test_parallel_analysis_takes_one_noise_in_twenty_for_a_factor(scale, monkeypatch):
+    monkeypatch.setattr("anypca._model.rank._DRAWS", (19, 19))
+    counts = [
+        anypca.fit(normal(30, 6, seed=seed), "parallel", scale=scale, seed=seed).n_components
+        for seed in range(400)
+    ]
+    assert 0.02 * scale <= np.mean(np.array(counts) > 0) < 0.08

@@ -31,7 +31,7 @@ LAYERS = [
         "_data",
     ),
     *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume"),
-    *("_estimator", "nn", "plot", "__init__"),
+    *("_estimator", "nn", "onnx", "plot", "__init__"),
 ]
 FILES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 

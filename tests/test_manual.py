@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import operator
 import os
 import re
 import subprocess
@@ -14,7 +15,8 @@ import anypca
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MODULES = ["anypca", "anypca._fit", "anypca._model.model", "anypca.nn", "anypca.plot"]
+MODULES = ["anypca", "anypca._fit", "anypca._model.model", "anypca.nn._collect"]
+MODULES += [f"anypca.plot.{path.stem}" for path in sorted(ROOT.glob("src/anypca/plot/_[a-z]*.py"))]
 
 
 def need(*modules):
@@ -33,9 +35,10 @@ def test_docstrings(name):
     assert not doctest.testmod(importlib.import_module(name)).failed
 
 
-@pytest.mark.parametrize("name", ["PCA", "PCAModel", "Moments"])
+@pytest.mark.parametrize("name", ["PCA", "PCAModel", "Moments", "Outliers", "nn.PCA", "nn.Whiten"])
 def test_docstrings_of_classes(name):
-    found = doctest.DocTestFinder().find(getattr(anypca, name), module=False, globs={})
+    need("torch")
+    found = doctest.DocTestFinder().find(operator.attrgetter(name)(anypca), module=False, globs={})
     results = [doctest.DocTestRunner().run(each) for each in found]
     assert sum(result.attempted for result in results) > 2
     assert not any(result.failed for result in results)
@@ -78,12 +81,23 @@ def run_example(name, *arguments):
         ("table_analysis", ["matplotlib", "pandas"], "36.20"),
         ("tensors", ["torch"], "(1797, 8)"),
         ("train_digits", ["torch"], "Test accuracy"),
+        ("figures", ["matplotlib", "pandas"], "keeps 3 components"),
+        ("single_cell", ["scanpy"], "up to signs: True"),
         ("dask_cluster", ["distributed"], "Passes over the data: 1"),
     ],
 )
 def test_example(name, needs, says):
     need(*needs)
     assert says in run_example(name)
+
+
+def test_whitening_keeps_self_supervised_training_from_collapsing():
+    need("torch")
+    without, whitened = re.findall(
+        r"embeddings (\S+), linear probe (\d+)", run_example("whiten_digits")
+    )
+    assert float(without[0]) < 0.01 < 0.5 < float(whitened[0])
+    assert int(whitened[1]) > 85
 
 
 def test_examples_on_files(data):

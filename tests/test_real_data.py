@@ -139,3 +139,11 @@ def test_em_does_not_blow_up_nearly_empty_columns(data):
     assert model.report.converged
     assert model.explained_variance[0] < 100
     assert model.cos2().sum(axis=1).max() < 1 + 1e-9
+
+
+def test_supplementary_variables_of_the_decathlon(data):
+    pd = pytest.importorskip("pandas")
+    table = pd.read_csv(data / "data_PCA_Decathlon.csv", sep=";", index_col=0)
+    events = table.iloc[:, :10]
+    found = anypca.fit(events, 2, scale=True).correlations(events, table[["Rank", "Points"]][::-1])
+    assert abs(found["PC1"]).round(2).to_dict() == {"Rank": 0.67, "Points": 0.96}

@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, bare, lowest, dask, examples, tests]
+        session: [lint, types, bare, lowest, dask, interop, examples, tests]
         python: ["3.11"]
         include:
           - { session: tests, python: "3.13" }

@@ -15,12 +15,13 @@ from anypca import _backends, _pickles
 from anypca._centring.moments import Moments
 from anypca._fit import fit, fit_batches
 from anypca._model import PCAModel, load
-from anypca._model.analysis import Outliers
+from anypca._model.outliers import Outliers
 from anypca._model.summary import Summary
 from anypca._solvers.solution import Report
 
 if TYPE_CHECKING:
     from anypca import nn as nn
+    from anypca import onnx as onnx
     from anypca import plot as plot
     from anypca._estimator import PCA
 
@@ -38,16 +39,16 @@ __all__ = [
 __version__ = "0.1.0"
 
 # Pickles name a class by its module, which must be one that stays.
-Outliers.__module__ = Summary.__module__ = __name__
+Summary.__module__ = __name__
 _pickles.register(Moments)
 _backends.allow_in_torch_files(PCAModel, Moments)
 
 
 def __getattr__(name: str) -> Any:
-    # These load scikit-learn, torch and matplotlib, so they wait until they are used.
+    # These load scikit-learn, torch, skl2onnx and matplotlib, so they wait until they are used.
     if name == "PCA":
         value = globals()[name] = importlib.import_module("anypca._estimator").PCA
         return value
-    if name in ("nn", "plot"):
+    if name in ("nn", "onnx", "plot"):
         return importlib.import_module(f"anypca.{name}")
     raise AttributeError(f"module 'anypca' has no attribute {name!r}")

@@ -92,7 +92,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     Parameters
     ----------
-    n_components : int, float, "mle", "threshold" or None
+    n_components : int, float, "mle", "threshold", "parallel" or None
     copy : bool
         Has no effect: the input is never changed.
     whiten : bool or "zca"
@@ -199,7 +199,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         solver = _THEIR_SOLVERS.get(self.svd_solver, self.svd_solver)
         if isinstance(self.random_state, np.random.RandomState):
-            draws = solver in ("krylov", "randomized")
+            draws = solver in ("krylov", "randomized") or self.n_components == "parallel"
             seed = int(self.random_state.randint(2**31 - 1)) if draws else 0
         else:
             seed = (

@@ -52,9 +52,9 @@ def fit(
     X : array of shape (..., n, d), sparse matrix, table, array in a file, or Moments
         Or a Dask array, DataArray, AnnData, DTensor or column of lists. It is never changed.
         Leading axes are independent problems. The fit has derivatives.
-    n_components : int, float, "mle", "threshold" or None
+    n_components : int, float, "mle", "threshold", "parallel" or None
         A count; a fraction, for the fewest that explain more than that share of the variance;
-        Minka's or Gavish and Donoho's choice; or None for all.
+        Minka's, Gavish and Donoho's or Horn's choice; or None for all.
     center : bool
         Subtract each column's mean. Without it this is a truncated SVD.
     scale : bool
@@ -80,7 +80,7 @@ def fit(
     tol : float, optional
         The relative residual at which "krylov" and ``missing="em"`` stop; 0 is machine precision.
     seed : int
-        Seeds the iterative solvers. No global generator is touched.
+        Seeds the iterative solvers and "parallel". No global generator is touched.
     init : PCAModel, optional
         A model to start from. It can change the time, and never the answer.
     device : array, torch device or its name, or CuPy device, optional
@@ -197,9 +197,7 @@ def _pipeline(
         fields |= {"divisor": count.dof, "effective_rows": count.effective_rows}
     model = assemble(arrays | fields | {"feature_names": names, "table_library": library})
     if isinstance(options.n_components, str):
-        model = model.truncate(
-            rank.by_rule(source.ledger, options, solution.arrays, count.n_samples)
-        )
+        model = model.truncate(rank.by_rule(source, options, solution.arrays))
     if solution.statistics is None:
         return model, None
     is_float32 = source.dtype == backend.xp.float32

@@ -7,10 +7,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-NComponents: TypeAlias = int | float | Literal["mle", "threshold"] | None
+NComponents: TypeAlias = int | float | Literal["mle", "threshold", "parallel"] | None
 Whiten: TypeAlias = bool | Literal["zca"]
 
 SOLVERS = ("auto", "covariance", "gram", "krylov", "svd", "randomized")
+_RULES = ("mle", "threshold", "parallel")
 _CHOSEN = (str, bool, np.bool_)
 
 
@@ -33,7 +34,7 @@ def check_whole(name: str, value: Any, least: int = 0) -> int:
 
 
 def check_eps(eps: Any) -> float:
-    if not ((type(eps) is float or isinstance(eps, Real)) and 0 <= eps < math.inf):
+    if not ((type(eps) is float or isinstance(eps, Real)) and 0 <= float(eps) < math.inf):
         raise ValueError(f"eps is added to variances, and must be a number from 0 up; got {eps!r}.")
     return float(eps)
 
@@ -85,10 +86,10 @@ class Options:
             self.n_components = int(wanted)
         elif isinstance(wanted, (float, np.floating)) and 0 < wanted < 1:
             self.n_components = float(wanted)
-        elif not (wanted is None or (isinstance(wanted, str) and wanted in ("mle", "threshold"))):
+        elif not (wanted is None or (isinstance(wanted, str) and wanted in _RULES)):
             raise ValueError(
                 "n_components must be a count, a fraction strictly between 0 and 1, 'mle', "
-                f"'threshold', or None for all; got {wanted!r}."
+                f"'threshold', 'parallel', or None for all; got {wanted!r}."
             )
 
     def plain(self) -> tuple[Any, ...]:

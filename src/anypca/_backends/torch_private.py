@@ -53,9 +53,9 @@ class StatefulModule(torch.nn.Module):
             self.reset_parameters()
         return self
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any, **named: Any) -> None:
-        self._loading(state, prefix)
-        super()._load_from_state_dict(state, prefix, *rest, **named)  # type: ignore[no-untyped-call]
+    def _load_from_state_dict(self, *given: Any, **named: Any) -> None:
+        self._loading(*given[:2])
+        super()._load_from_state_dict(*given, **named)
 
     def _held(self, names: tuple[str, ...]) -> list[Any]:
         """Return some buffers, several times sooner than `getattr` does."""

@@ -197,11 +197,11 @@ def _about_the_mean(
     else:
         offset = sums / count.weight
     if scatter is not None and present is not None:
-        scatter, *links = move(scatter, *(beside(scatter, x) for x in others[1:]), -offset)
+        cross, pairs = (beside(scatter, x) for x in others[1:])
+        scatter, cross, pairs = move(scatter, cross, pairs, -offset)
+        links = (cross, pairs)
     elif scatter is not None:
         scatter = plus_outer(scatter, -sums, offset)
     squares = ledger.diagonal(scatter) if squares is None else squares - sums * offset
     origin = ledger.cast(origin, ledger.wide)
-    return Statistics(
-        count, origin, offset, squares, scatter, unit, present, links and tuple(links)
-    )
+    return Statistics(count, origin, offset, squares, scatter, unit, present, links)

@@ -164,7 +164,7 @@ class Moments:
         with backend.guard():
             sums = sums and sums.placed(backend)
         grain = np.array(state["grain"]) if isinstance(state["grain"], list) else state["grain"]
-        rest = (state["single"], state["gaps"], sums, (), grain)
+        rest: Any = (state["single"], state["gaps"], sums, (), grain)
         layout = from_plain_layout(state.get("layout"))
         vars(self).update(
             vars(Moments(state["n_features"], *labels, backend, destination, *rest, layout))
@@ -248,7 +248,7 @@ class Moments:
             heads = link.agreed(features, is_wide, self._gaps, *ranks.head(sums))
             grain = np.broadcast_to(own._grains() if sums else 0.0, self._width)
             sums, grain = link.merged(sums, heads[:, 2:], grain, self._backend)
-        is_wide, gaps = heads[:, :2].any(axis=0).tolist()
+        is_wide, gaps = bool(heads[:, 0].any()), bool(heads[:, 1].any())
         total = replace(
             own, _summed=sums, _waiting=(), _grain=grain, _is_float32=not is_wide, _gaps=gaps
         )
@@ -395,7 +395,7 @@ def moments_of(
             summed = _measure(source, gaps)
     is_float32, destination = source.dtype == backend.xp.float32, target or opened.destination
     labels = (opened.n_features, opened.names, opened.table_library)
-    sums = (is_float32, gaps, summed, waiting, opened.grain)
+    sums: Any = (is_float32, gaps, summed, waiting, opened.grain)
     return Moments(*labels, backend, destination, *sums, opened.layout)
 
 

@@ -14,7 +14,7 @@ from anypca._data.base import COLUMNS, ROWS, Block, Source, Walk
 from anypca._data.cells import mapped, weighted
 from anypca._data.faults import refuse_empty_columns
 from anypca._data.sums import add_cross
-from anypca._ledger import as_float, beside
+from anypca._ledger import as_float, beside, on
 from anypca._options import Options
 
 
@@ -57,8 +57,9 @@ class Centred:
         sizes = std if self.center else xp.hypot(std, mean * (count.weight / count.dof) ** 0.5)
         #: Z is the data times `factor`, and its singular values times `gain` are deviations.
         roots = source.facts.layout and source.facts.layout.roots
-        roots = None if roots is None else ledger.from_numpy(roots)
-        self.factor, self.gain = _normalisation(xp, sizes, std, statistics, options, roots)
+        self.factor, self.gain = _normalisation(
+            xp, sizes, std, statistics, options, on(ledger, roots)
+        )
         #: No more singular values than this can be above 0.
         varying = xp.sum(xp.astype(sizes > 0, ledger.wide), axis=-1, keepdims=True)
         self.rank = xp.where(varying < count.rows, varying, float(count.rows - self.center))
@@ -69,7 +70,9 @@ class Centred:
 
     def _scaled_scatter(self, shared: bool) -> Array:
         factor, scatter = self.factor, self.statistics.matrix
-        first = beside(scatter, (factor * factor if factor.shape[-1] == 1 else factor)[..., None])
+        first: Array = beside(
+            scatter, (factor * factor if factor.shape[-1] == 1 else factor)[..., None]
+        )
         if shared:
             scatter = scatter * first
         else:

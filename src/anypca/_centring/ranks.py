@@ -23,7 +23,7 @@ class Ranks:
         self.group, self.link = group, backend_at(torch_ranks.device_for(group))
 
     def gathered(self, values: Any) -> HostArray:
-        sent = self.link.from_numpy(np.asarray(values, np.float64))
+        sent: Any = self.link.from_numpy(np.asarray(values, np.float64))
         return self.link.to_numpy(torch_ranks.gathered(sent, self.group))
 
     def agreed(self, features: Any, *flags: float) -> HostArray:
@@ -59,11 +59,14 @@ class Ranks:
         if not parts:
             return None, grain
         total: Statistics = functools.reduce(operator.add, parts)
-        sums = self.link.full((1 if total.present is None else 3, width, width), 0, self.link.wide)
+        sums: Any = self.link.full(
+            (1 if total.present is None else 3, width, width), 0, self.link.wide
+        )
         for index, matrix in enumerate(_about(own, total) if own and own.count.weight else ()):
             sums[index] = on(self.link, matrix)
-        scatter, *links = torch_ranks.summed(sums, self.group)  # type: ignore[arg-type]
-        return replace(total, scatter=scatter, links=tuple(links) or None).placed(backend), grain  # type: ignore[arg-type]
+        sums = torch_ranks.summed(sums, self.group)
+        links = (sums[1], sums[2]) if len(sums) > 1 else None
+        return replace(total, scatter=sums[0], links=links).placed(backend), grain
 
 
 def head(own: Statistics | None) -> list[float]:

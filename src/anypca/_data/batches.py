@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +127,7 @@ class BatchSource(Source):
     def __init__(
         self, backend: Backend, batches: Iterable[Any], first: Input, weights: Any, progress: bool
     ) -> None:
-        self.batches = lambda: opened_batches(batches, weights, first.layout, first.names)
+        self.batches = partial(opened_batches, batches, weights, first.layout, first.names)
         grain, is_float32, weighted, parts = 0.0, True, False, []
         for opened, _, _, part in self.batches():
             refuse_other_width(opened.shape[1], first.shape[1])

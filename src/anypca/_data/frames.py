@@ -182,7 +182,9 @@ def row_frame(values: HostArray, columns: Sequence[Hashable], like: Any) -> Any:
     """Return a table of the same library and with the same row index as `like`."""
     if nw.dependencies.is_pandas_dataframe(like):
         return type(like)(values, index=like.index, columns=pandas_index(columns), copy=False)
-    backend = "pyarrow" if is_a(like, "pyarrow", "RecordBatch") else nw.get_native_namespace(like)
+    backend: Any = (
+        "pyarrow" if is_a(like, "pyarrow", "RecordBatch") else nw.get_native_namespace(like)
+    )
     return nw.from_numpy(values, schema=list(map(str, columns)), backend=backend).to_native()
 
 

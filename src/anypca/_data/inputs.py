@@ -1,6 +1,7 @@
 """Finds out what the user passed, and opens it."""
 
 import functools
+import math
 import numbers
 import os
 import sys
@@ -16,7 +17,7 @@ from anypca._data import lists
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
 from anypca._data.opened import Input, folded, picked
-from anypca._data.weights import on_host
+from anypca._data.weights import in_row_order, on_host
 from anypca._labels import Names, are_same, column_order
 from anypca._layout import Layout, are_weights
 
@@ -215,6 +216,27 @@ def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
     return layout._replace(weight=weights.tobytes())
 
 
+def open_beside(others: Any, opened: Input) -> Input:
+    """Open one or more further columns for the rows of `opened`, and in their order."""
+    rows = math.prod(opened.shape[:-1])
+    if (
+        is_a(others, "xarray", "DataArray")
+        and opened.rows
+        and others.ndim <= len(opened.rows.shape)
+    ):
+        others = opened.per_row(others, "others")
+    others = others.to_frame() if hasattr(others, "to_frame") else others
+    if is_a(others, "pandas", "DataFrame"):
+        others = in_row_order(others, opened.index, "others")
+    given = open_input(others, view=False)
+    shape = given.shape
+    if given.kind == "array" and rows in (math.prod(shape), math.prod(shape[:-1])):
+        return replace(given, data=given.backend.xp.reshape(given.data, (rows, -1)))
+    if given.kind == "dask" or shape[:-1] != (rows,):
+        raise ValueError(f"others must be in memory, with one row for each of {rows}; got {shape}.")
+    return given
+
+
 def shards_of(X: Any, layout: Layout | None) -> Any:
     """Return the `Shards` of a DTensor, and None for anything else."""
     if not is_sharded(X):
@@ -245,14 +267,11 @@ def is_plain_matrix(X: Any) -> bool:
 
 def unlabelled(X: Any, layout: Layout | None) -> Any:
     """Return a DataArray as scikit-learn reads it, unless `feature_axes` says what its axes are."""
-    bare = is_a(X, "xarray", "DataArray") and not (layout and layout.axes)
-    return replace(opened := open_input(X, layout=layout), **_bare(opened)) if bare else X
-
-
-def _bare(opened: Input) -> dict[str, Any]:
-    weight = opened.layout and opened.layout.weight
-    layout = Layout(weight=weight) if weight else None
-    return {"names": None, "table_library": None, "rows": None, "layout": layout}
+    if not is_a(X, "xarray", "DataArray") or (layout and layout.axes):
+        return X
+    opened = open_input(X, layout=layout)
+    layout = layout and opened.layout and Layout(weight=opened.layout.weight)
+    return replace(opened, names=None, table_library=None, rows=None, layout=layout)
 
 
 def by_position(X: Any, layout: Layout | None) -> Any:

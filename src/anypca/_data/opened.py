@@ -83,11 +83,11 @@ class Input:
     def grain(self) -> Any:
         return self.destination.grain(self.dtype) if self.grains is None else self.grains
 
-    def per_row(self, weights: Any) -> Any:
+    def per_row(self, weights: Any, name: str = "sample_weight") -> Any:
         """Return weights as one for each row, in the order of the rows."""
         if weights is None:
             return None
-        return in_row_order(self.rows.flat(weights) if self.rows else weights, self.index)
+        return in_row_order(self.rows.flat(weights) if self.rows else weights, self.index, name)
 
 
 def kept_names(names: Names | None, layout: Layout | None) -> Names | None:

@@ -114,12 +114,12 @@ class Picked(View):
     def block(self, rows: range, columns: range) -> Any:
         backend, wanted = self.backend, self.columns[as_slice(columns)]
         span = slice(int(wanted.min()), int(wanted.max()) + 1)
-        wanted = backend.from_numpy(wanted - span.start)
+        places = backend.from_numpy(wanted - span.start)
         # The columns between those wanted are read too, a bounded number of them at a time.
         width = span.stop - span.start if self.nonzeros is None else self.nonzeros / self.shape[0]
         step = max(1, int(backend.block_budget / (8 * width + 1)))
         runs = (rows[at : at + step] for at in range(0, max(1, len(rows)), step))
-        parts = [self.data[as_slice(run), span][:, wanted] for run in runs]
+        parts = [self.data[as_slice(run), span][:, places] for run in runs]
         if len(parts) == 1:
             return parts[0]
         return backend.xp.concat(parts) if self.nonzeros is None else scipy.sparse.vstack(parts)

@@ -78,7 +78,8 @@ def in_row_order(values: Any, index: Any, name: str = "sample_weight") -> Any:
         and values.ndim == len(values.indexes) == 1
     ):
         values = values.to_series()
-    if index is None or not is_labelled(values) or len(values) != len(index):
+    has_labels = is_labelled(values) or is_a(values, "pandas", "DataFrame")
+    if index is None or not has_labels or len(values) != len(index):
         return values
     return values if values.index.equals(index) else values.iloc[places_of(index, values, name)]
 

@@ -139,7 +139,7 @@ def open_labelled(
         opened = open_array(X.variable[...].data if X.encoding else X.data)
     found = tuple(index_labels(X.indexes[dim]) if dim in X.indexes else None for dim in dims)
     wanted = layout.coords or ((names,) if len(dims) == 1 else (None,) * len(dims))
-    orders = [_order(*pair, repr(dim)) for dim, *pair in zip(dims, found, wanted, strict=True)]
+    orders = list(map(_order, found, wanted, map(repr, dims)))
     opened = folded(opened, Layout(tuple(map(X.dims.index, dims)), layout.shape), lazily=True)
     shape = tuple(X.sizes[dim] for dim in dims)
     if any(orders):

@@ -1,36 +1,12 @@
-"""The mathematics of reading a model: loadings, contributions, rotation and control limits."""
+"""The mathematics of reading a model: loadings, contributions, correlations and rotation."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from anypca._at_zero import safe_inverse
+from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, backend_of
-from anypca._data.cells import cast, mapped
-from anypca._model import limits
 from anypca._model.arrays import ModelArrays
 from anypca._model.projection import Projection
-
-
-class Outliers(NamedTuple):
-    """Each row's distance within the components and from them, with control limits.
-
-    Attributes
-    ----------
-    t2, q : array or series of shape (n,)
-        Hotelling's T², and the squared residual in scaled units.
-    t2_limit, q_limit : float
-        Each is exceeded by about `alpha` of the rows like those of the fit.
-    flagged : array or series of shape (n,)
-        Whether the row is above either limit.
-    """
-
-    t2: Any
-    q: Any
-    t2_limit: float
-    q_limit: float
-    flagged: Any
 
 
 def refuse_stack(model: ModelArrays, feature: str) -> None:
@@ -77,55 +53,30 @@ def row_cos2(projection: Projection, data: Any, first: int, bulk: bool) -> Array
     return squares * safe_inverse(xp, xp.sum(squares, axis=-1) + across)[..., None]
 
 
-def t2_and_q(directions: float, projection: Projection, data: Any, first: int, bulk: bool) -> Array:
-    xp, model = projection.backend.xp, projection.model
-    scores, q = projection.split(data, first, xp.ones_like(model.leftover))
-    if model.missing == "em":
-        q = _as_if_complete(projection, data, q, directions)
-    return xp.stack([projection.mahalanobis(scores), q], axis=-1)
+def drawn_scores(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
+    """Return the scores of `transform`, without the turn of ZCA."""
+    return projection.scores(data, first, projection.weights, bulk)[0]
 
 
-def _as_if_complete(projection: Projection, data: Any, q: Array, directions: float) -> Array:
-    """Return the Q that is as rare in a complete row. An estimated cell adds nothing by itself.
-
-    The cube root of a chi-square over its mean is nearly normal (Wilson and Hilferty, 1931).
-    """
-    backend, xp, model, dtype = (
-        projection.backend,
-        projection.backend.xp,
-        projection.model,
-        projection.dtype,
+def cross_correlations(others: Array, scores: Array, weights: Array | None) -> Array:
+    """Return each column of `others` against each of `scores`, over the rows that it has."""
+    backend = backend_of(scores)
+    xp, others, scores = (
+        backend.xp,
+        backend.cast(others, backend.wide),
+        backend.cast(scores, backend.wide),
     )
-    gaps = cast(backend, mapped(backend, cast(backend, data, dtype), xp.isnan), dtype)
-    gaps = gaps @ backend.full((model.n_features,), 1.0, dtype)
-    share = 1 - gaps / max(1, model.n_features - model.n_components)
-    informative, usual = (gaps > 0) & (share > 0), backend.cast(model.leftover, dtype) ** 2
-    share, variance = xp.where(informative, share, 1.0), 2 / (9 * directions)
-    root = (q * safe_inverse(xp, share * usual)) ** (1 / 3)
-    root = 1 - variance + (root - 1 + variance / share) * xp.sqrt(share)
-    return xp.where(informative & (usual > 0), usual * xp.where(root > 0, root, 0.0) ** 3, q)
-
-
-def control_limits(model: ModelArrays, alpha: float) -> tuple[float, float, float]:
-    """Return the limits of T² and Q for new rows, and the degrees of freedom of Q."""
-    if not 0 < alpha < 1:
-        raise ValueError(
-            f"alpha is the share of clean rows to flag, between 0 and 1; got {alpha!r}."
-        )
-    backend, xp = backend_of(model.components), model._xp
-    n = max(2, round(min(model.effective_rows or model.n_samples, model.n_samples)))
-    kept = backend.to_numpy(model.deviations).astype(np.float64)
-    kept, leftover = kept[kept > 0], float(backend.detach(model.leftover))
-    t2, q, directions = limits.t2_limit(len(kept), n, alpha), 0.0, 1.0
-    if leftover:
-        shares, spread = (kept / leftover) ** 2, float(backend.detach(model.leftover_dof))
-        sizes = (n, model.n_features, model.centered, model.scaled)
-        fit = limits.Fit(tuple(shares.tolist()), spread, *sizes)
-        q, directions = leftover * leftover * limits.q_limit(fit, alpha), fit.directions
-    # With nothing left out, Q is rounding error, which must not be flagged.
-    reach = xp.max(xp.abs(model._mean / model._scale)) + 10 * model._size
-    rounding = 4 * backend.precision(model.components.dtype).eps * float(backend.detach(reach))
-    return t2, max(q, model.n_features * rounding * rounding), directions
+    counts = ~xp.isnan(others) if weights is None else ~xp.isnan(others) & (weights[:, None] > 0)
+    shares = backend.cast(counts, backend.wide) * (1.0 if weights is None else weights[:, None])
+    shares = shares * safe_inverse(xp, xp.sum(shares, axis=0))
+    # Measured from one of its own cells, a constant column is exactly 0.
+    others = xp.where(counts, others - xp.max(xp.where(counts, others, -xp.inf), axis=0), 0.0)
+    others = others * safe_inverse(xp, backend.detach(xp.max(xp.abs(others), axis=0)))
+    others = others - xp.sum(shares * others, axis=0)
+    scores = scores - xp.mean(scores, axis=0)
+    spreads = shares.T @ (scores * scores) - (shares.T @ scores) ** 2
+    spreads = spreads * xp.sum(shares * others * others, axis=0)[:, None]
+    return (shares * others).T @ scores * safe_inverse(xp, safe_root(xp, spreads))
 
 
 def varimax_rotation(model: ModelArrays, normalize: bool) -> Array:

@@ -14,11 +14,12 @@ from anypca._data.opened import widened
 from anypca._data.weights import divisor_of
 from anypca._labels import Names
 from anypca._model import analysis, density, storage
-from anypca._model.analysis import Outliers
 from anypca._model.arrays import FACTS, LIVE, ModelArrays
+from anypca._model.outliers import Outliers, outliers_of
 from anypca._model.projection import Projection
 from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, over_rows
 from anypca._model.summary import Summary, summarise
+from anypca._model.supplementary import correlations_with
 from anypca._options import Options
 from anypca._solvers.eigenpairs import Wanted
 from anypca._solvers.solution import ARRAYS, Report
@@ -360,6 +361,27 @@ class PCAModel(ModelArrays):
             return self._by_variable(lambda model: analysis.correlations(model) ** 2)
         return self._by_row(analysis.row_cos2, X)
 
+    def correlations(self, X: Any, others: Any, sample_weight: Any = None) -> Any:
+        """Return the correlations (m, k) of columns that were not fitted with the scores of `X`.
+
+        Parameters
+        ----------
+        X : rows of shape (n, d)
+        others : array, table or series of shape (n, m) or (n,)
+            With labels, it is matched with a table's rows by them. Each column counts the rows
+            where it has a value, and a constant one gives 0. A table gives a table.
+        sample_weight : array of shape (n,), optional
+
+        Examples
+        --------
+        >>> import anypca
+        >>> X = [[-3.0, 1.0], [0.0, -2.0], [3.0, 1.0]]
+        >>> anypca.fit(X, 1).correlations(X, [5.0, 3.0, 1.0]).round(6)
+        array([[-1.]])
+        """
+        analysis.refuse_stack(self, "correlations")
+        return correlations_with(self, X, others, sample_weight)
+
     def varimax(self, X: Any = None, *, normalize: bool = True) -> Any:
         """Return the loadings rotated to simple structure (d, k), or the matching scores (n, k).
 
@@ -407,16 +429,7 @@ class PCAModel(ModelArrays):
         array([False,  True,  True])
         """
         analysis.refuse_stack(self, "outliers")
-        with backend_of(self.components).guard():
-            *limits, directions = analysis.control_limits(self._reduced(), alpha)
-        distances = functools.partial(analysis.t2_and_q, directions)
-
-        def judged(both: Array) -> dict[str, Array]:
-            t2, q = both[..., 0], both[..., 1]
-            return {"t2": t2, "q": q, "flagged": (t2 > limits[0]) | (q > limits[1])}
-
-        t2, q, flagged = over_rows(self, distances, X, judged, narrow=False, invariant=True)
-        return Outliers(t2, q, limits[0], limits[1], flagged)
+        return outliers_of(self, X, alpha)
 
 
 def _present(model: ModelArrays) -> tuple[str, ...]:

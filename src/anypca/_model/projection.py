@@ -206,18 +206,20 @@ class Projection:
         white = self.whitened(scores)
         return self.backend.dots(white, white, -1)
 
+    def standardised(self, data: Array) -> Array:
+        """Return dense rows centred and scaled."""
+        rows = self.backend.shifted(data, self.centre)
+        if self.mean.dtype != self.dtype:
+            rows = rows + self.backend.cast(self.origin - self.mean, self.dtype)
+        return rows / self.scale if self.model._is_rescaled else rows
+
     def split(self, data: Any, first: int, unit: Array) -> tuple[Array, Array]:
         """Return unwhitened scores, and each row's squared distance from them in `unit`."""
         backend, xp = self.backend, self.backend.xp
         scores, data = self.scores(data, first, self.plain)
         per_unit = safe_inverse(xp, self.as_row(unit[..., None], self.dtype))
         if not isinstance(data, Sparse):
-            rows = backend.shifted(data, self.centre)
-            if self.mean.dtype != self.dtype:
-                rows = rows + backend.cast(self.origin - self.mean, self.dtype)
-            rows = (
-                (rows / self.scale if self.model._is_rescaled else rows) - scores @ self.axes
-            ) * per_unit
+            rows = (self.standardised(data) - scores @ self.axes) * per_unit
             return scores, backend.dots(rows, rows, -1)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
         factor, origin = (

@@ -3,10 +3,19 @@
 import math
 
 import numpy as np
+import scipy.linalg
 import scipy.special
 
-from anypca._backends import Array, Backend
+from anypca._accuracy import SINGLE
+from anypca._backends import HOST, Array, Backend, HostArray
+from anypca._data.base import Source
+from anypca._ledger import on
 from anypca._options import Options
+
+_PERCENTILE, _NARROW_RANGE = 0.95, 0.03
+#: The fewest and most simulations; large spectra vary little. They share so many operations, of
+#: which drawing one number is worth this many.
+_DRAWS, _SIMULATED_WORK, _DRAW_WORK = (19, 999), 2e10, 1000
 
 
 def with_fixed_signs(backend: Backend, axes: Array, tie: float) -> Array:
@@ -18,9 +27,12 @@ def with_fixed_signs(backend: Backend, axes: Array, tie: float) -> Array:
     return axes * (lead / xp.abs(lead))
 
 
-def by_rule(backend: Backend, options: Options, arrays: dict[str, Array], n: int) -> int:
-    """Return the count that "mle" or "threshold" chooses from all the components."""
+def by_rule(source: Source, options: Options, arrays: dict[str, Array]) -> int:
+    """Return the count that a named rule chooses from all the components."""
+    backend, n = source.ledger, source.count.n_samples
     deviations, std = arrays["deviations"], arrays["column_std"]
+    if options.n_components == "parallel":
+        return horn(source, options, arrays)
     if options.n_components == "mle":
         return minka(backend, deviations, n)
     varying = int(backend.xp.count_nonzero(std)) if options.center else std.shape[0]
@@ -65,6 +77,48 @@ def minka(backend: Backend, deviations: Array, n: int) -> int:
         - counts / 2 * math.log(n)
     )
     return int(xp.argmax(evidence)) + 1
+
+
+def horn(source: Source, options: Options, arrays: dict[str, Array]) -> int:
+    """Return how many leading components exceed the 95th percentile of those of noise (1965).
+
+    The noise has independent Gaussian columns, each as large as the data's own.
+    """
+    deviations, sizes, mean = (
+        on(HOST, arrays[name]) for name in ("deviations", "column_std", "column_mean")
+    )
+    scale = np.where(sizes > 0, sizes, 1.0) if options.scale else 1.0
+    sizes = (sizes if options.center else np.hypot(sizes, mean)) / scale
+    roots = source.facts.layout and source.facts.layout.roots
+    sizes = sizes if roots is None else sizes * roots
+    rows = round(min(source.count.effective_rows, source.count.n_samples)) - options.center
+    if not (rows and sizes.any()):
+        return 0
+    rng, unit = np.random.default_rng(options.seed), sizes.max()
+    noise = _noise_spectra(rng, rows, sizes[sizes > 0] / unit, options.scale)
+    levels = np.quantile(noise, _PERCENTILE, axis=0, method="weibull")[: len(deviations)]
+    # The margin keeps a tie, as of one scaled column with its noise, from counting.
+    above = (deviations[: len(levels)] / unit) ** 2 > levels * (1 + 4 * SINGLE.relative)
+    return int(np.cumprod(above).sum())
+
+
+def _noise_spectra(rng: np.random.Generator, rows: int, sizes: HostArray, scale: bool) -> HostArray:
+    """Return the falling variances of many simulated fits."""
+    size, width = min(rows, len(sizes)), len(sizes)
+    draws = int(np.clip(_SIMULATED_WORK / (size * width * (size + _DRAW_WORK)), *_DRAWS))
+    # Columns that are far apart in size leave eigenvalues that float32 would lose.
+    dtype = np.float32 if sizes.min() > _NARROW_RANGE else np.float64
+
+    def spectrum(rng: np.random.Generator) -> HostArray:
+        # Bartlett's triangle has the cross product of all the rows, however many they are.
+        factor = np.triu(rng.standard_normal((size, width), dtype), 1)
+        np.fill_diagonal(factor, np.sqrt(rng.chisquare(rows - np.arange(size))))
+        factor *= sizes / (np.linalg.norm(factor, axis=0) if scale else math.sqrt(rows))
+        values: HostArray = scipy.linalg.eigvalsh(factor @ factor.T, check_finite=False)
+        return values[::-1]
+
+    with HOST.guard(size * width):
+        return np.stack(HOST.threads.map(spectrum, rng.spawn(draws)))
 
 
 def gavish_donoho(backend: Backend, deviations: Array, rows: int, columns: int) -> int:

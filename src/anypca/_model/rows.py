@@ -106,6 +106,24 @@ def over_rows(
     return result if out is not None else labelled(model, result, opened, X, columns)
 
 
+def opened_flat(model: ModelArrays, X: Any) -> tuple[Input, Input]:
+    """Return `X` opened for a model, and the same as a matrix whose results get no labels."""
+    tracked = backend_of(model.components).tracks_gradient(model.components)
+    opened = open_input(X, model.feature_names, view=not tracked, layout=model.layout, others=True)
+    is_matrix = len(opened.shape) in (0, 2)
+    matrix = opened if is_matrix else folded(opened, Layout((-1,)), lazily=False)
+    return opened, replace(matrix, table_library=None, rows=None, index=None)
+
+
+def flat_rows(
+    model: ModelArrays, function: RowFunction, X: Any, weights: Any = None
+) -> tuple[Array, Input]:
+    """Return k numbers for each row as a plain matrix, and the opened `X`."""
+    opened, bare = opened_flat(model, X)
+    result = over_rows(model, function, bare, (), narrow=False, weights=weights)
+    return result.compute() if opened.kind == "dask" else result, opened
+
+
 def _expected(model: ModelArrays, X: Any, of_scores: bool) -> tuple[Names | None, Layout | None]:
     """Return the names and the layout that the input should have."""
     if not of_scores:

@@ -128,10 +128,8 @@ def _leading(
     direct = eigh_cost(size, size if source.stack else asked, double, costs, matrices)
     # Lanczos needs fewer products, and subspace iteration far fewer calls.
     start = task.warm_rows(backend, matrix.dtype) if axis == ROWS and not source.stack else None
-    if source.stack or start is not None or (backend.is_remote and wanted.fraction is None):
-        if subspace_cost(size, asked, double, costs, matrices) < direct or (
-            start is not None and 3 * asked < size
-        ):
+    if source.stack or (backend.is_remote and wanted.fraction is None):
+        if subspace_cost(size, asked, double, costs, matrices) < direct:
             return subspace.leading(backend, matrix, asked, source.promise.relative, start)
         return *backend.top_eigh(matrix, asked), None
     operator, count = formed(size, double, costs), likely_count(wanted, size)
@@ -141,7 +139,7 @@ def _leading(
             return backend.product(matrix, rows.T).T  # This reads the matrix in memory order.
 
         lanczos = Lanczos(backend, apply, operator, matrix.dtype, task.options.seed, direct)
-        ritz = lanczos.solve(wanted, source.promise.relative)
+        ritz = lanczos._replace(warm=start).solve(wanted, source.promise.relative)
         if isinstance(ritz, Ritz):
             return ritz.values, ritz.vectors, ritz.residual
     return *backend.top_eigh(matrix, asked), None

@@ -24,6 +24,8 @@ _FIRST_COUNT = 64
 _LEAST_SPARE = 2
 #: The random rows beside those of a warm start.
 _WARM_SPARE = 6
+#: The steps of a warm start, which must still gather its evidence, beside those of a cold one.
+_WARM_SHARE = 0.7
 #: The error, in units of the last place, up to which a basis counts as orthonormal.
 _SKEW = 100
 
@@ -74,9 +76,17 @@ class Lanczos(NamedTuple):
         """Iterate until each residual is under `tol` times its eigenvalue, and none is missed."""
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
-        block = block if self.warm is None else self.warm.shape[0] + _WARM_SPARE
-        if self.warm is not None and 8 * block > size:
-            return self._replace(warm=None).solve(wanted, tol)
+        if self.warm is not None:
+            cold, block = (
+                self.operator.krylov_cost(wanted.at_most, block),
+                self.warm.shape[0] + _WARM_SPARE,
+            )
+            steps = _WARM_SHARE * self.operator.steps(block, block)
+            if (
+                steps * block > size
+                or steps * self.operator.step_cost(block, steps * block / 2) > cold
+            ):
+                return self._replace(warm=None).solve(wanted, tol)
         # A GPU is not waited for between tests. Rows that turn out dependent need that care.
         blind = self.backend.is_remote
         while True:

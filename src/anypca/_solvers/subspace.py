@@ -46,9 +46,9 @@ def leading(
     results: list[tuple[HostArray, Array, Array]] = []
     stragglers, residual = [], None
     for rounds_left in range(_MAX_ROUNDS)[::-1]:
-        values, rows, product, residuals, skew = _rotated(backend, going_on, rows, count)
+        values, rows, product, *errors = _rotated(backend, going_on, rows, count)
         found, residuals, skew = (
-            np.reshape(x, (len(left), -1)) for x in fetched(HOST, values, residuals, skew)
+            np.reshape(x, (len(left), -1)) for x in fetched(HOST, values, *errors)
         )
         top = abs(found[:, :count])
         sizes = top + _ROUNDING * eps / tol * top[:, :1]

@@ -13,7 +13,7 @@ from anypca._backends import torch_ranks
 from anypca._backends.torch import on_device
 
 #: The columns in a panel of a product that is formed as one triangle.
-_PANEL = 128
+_PANEL = 96
 
 
 class Batch(NamedTuple):
@@ -29,9 +29,9 @@ class Batch(NamedTuple):
 
 
 class Running(NamedTuple):
-    """A layer's buffers. `count` holds the fields of a `Count`."""
+    """A layer's buffers. `sizes` holds the fields of a `Count`."""
 
-    count: Tensor
+    sizes: Tensor
     origin: Tensor
     offset: Tensor
     scatter: Tensor
@@ -94,7 +94,7 @@ def of_ranks(batch: Batch, group: Any) -> Batch:
 
 def add(running: Running, batch: Batch, momentum: float | None, is_first: bool) -> None:
     """Add a batch, whose scatter is used up: as more rows, or as the share `momentum` of all."""
-    (rows, weight, typical), scatter = running.count, batch.scatter
+    (rows, weight, typical), scatter = running.sizes, batch.scatter
     if is_first:
         torch.where(batch.counts, batch.origin, running.origin, out=running.origin)
     gap = batch.origin - running.origin - running.offset
@@ -115,7 +115,7 @@ def add(running: Running, batch: Batch, momentum: float | None, is_first: bool) 
     scatter.addcmul_(gap[..., None], (between * gap)[..., None, :])
     count = torch.stack([rows + batch.rows, total, typical])
     for buffer, value in (
-        (running.count, count),
+        (running.sizes, count),
         (running.offset, offset),
         (running.scatter, scatter),
     ):

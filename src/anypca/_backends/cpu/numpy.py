@@ -140,7 +140,7 @@ class NumPyBackend(Backend):
     def guard(self, cells: int = 0, caller: Backend | None = None) -> AbstractContextManager[Any]:
         if cells <= _THREADED_CELLS:
             return np.errstate(all="ignore")
-        return _quiet_and_limited(caller and caller.thread_cap())
+        return _quiet_and_limited(caller.thread_cap() if caller else None)
 
     def shifted(self, block: Native, origin: Native) -> Native:
         if (
