@@ -75,9 +75,16 @@ def dask(session):
 @nox.session
 def interop(session):
     """Test with AnnData, scanpy, skops, MLflow and ONNX."""
-    install(session, "interop")
+    install(session, "interop", "dask")
     files = ["tests/test_containers.py", "tests/test_shipping.py", "tests/test_manual.py"]
-    pytest(session, "--backend=numpy", *files, "-k", "anndata or shipping or single_cell")
+    pytest(
+        session,
+        "--backend=numpy",
+        "tests/test_support.py",
+        *files,
+        "-k",
+        "anndata or shipping or single_cell",
+    )
 
 
 @nox.session

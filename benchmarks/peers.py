@@ -46,6 +46,25 @@ def faiss_fit(faiss, X, k):
     return faiss.vector_to_array(pca.eigenvalues)[:k] / (len(X) - 1)
 
 
+def propack_fit(linalg, X, k):
+    """PROPACK, on an operator that takes the mean out of each product."""
+    mean = np.asarray(X.mean(axis=0, dtype=np.float64), X.dtype).ravel()
+    centred = linalg.LinearOperator(
+        X.shape,
+        matvec=lambda v: X @ v - mean @ v,
+        rmatvec=lambda u: X.T @ u - np.multiply.outer(mean, u.sum(axis=0)),
+        dtype=X.dtype,
+    )
+    values = linalg.svds(centred, k, solver="propack", maxiter=max(10 * k, 300), rng=0)[1]
+    return np.sort(values)[::-1] ** 2 / (X.shape[0] - 1)
+
+
+def scanpy_fit(scanpy, X, k):
+    adata = scanpy.AnnData(X)
+    scanpy.pp.pca(adata, k)
+    return adata.uns["pca"]["variance"]
+
+
 def torch_pca_fit(solver):
     return lambda module, X, k: module.PCA(k, svd_solver=solver).fit(X).explained_variance_
 
@@ -102,6 +121,7 @@ NUMPY = {
         "sklearnex.decomposition", sklearn_fit("covariance_eigh"), "covariance"
     ),
     "faiss": Peer("faiss", faiss_fit, "smaller"),
+    "PROPACK": Peer("scipy.sparse.linalg", propack_fit),
 }
 STEPS = (2, 4, 6, 8, 12, 16, 24, 32)
 BATCHED = {
@@ -124,7 +144,8 @@ def entrants(library, kind):
         incremental = {DEFAULT: Peer(SKLEARN, incremental_fit)}
         return {"numpy": incremental, "torch": {}}.get(library, joined)
     if kind == "sparse":
-        host = {name: NUMPY[name] for name in (DEFAULT, "scikit-learn covariance_eigh")}
+        host = {name: NUMPY[name] for name in (DEFAULT, "scikit-learn covariance_eigh", "PROPACK")}
+        host["scanpy"] = Peer("scanpy", scanpy_fit)
         densified = {"plain eigh": Peer(library.partition("-")[0], densified_fit, "covariance")}
         lowrank = {name: peer for name, peer in BATCHED.items() if peer.ladder}
         gpu = {"cupy": densified, "torch-cuda": densified | lowrank}

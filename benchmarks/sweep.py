@@ -13,11 +13,12 @@ from sklearn.decomposition import PCA
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from timing import best, once, readable, show, show_header
-from workloads import dense
+from workloads import counts, dense
 
 import anypca
 
 INTERFACES = ("fit", "PCA", "fit_transform", "transform", "nn.PCA")
+SPECTRA = ("power", "power", "steep", "flat", "floor", "clusters", "sparse")
 #: A direct solver is not tried where its square matrix would be this much wider than the other.
 HOPELESS = 6
 
@@ -50,7 +51,7 @@ def draw(rng, cells):
     count = int(small ** rng.uniform(0, 1))
     wanted = pick(count, count, count, count, pick(0.5, 0.8, 0.95), None)
     dtype = pick("float32", "float32", "float64", "float64", "float16", "uint8")
-    shape = pick("rows", "rows", "columns", "strided"), pick("power", "power", "steep", "flat")
+    shape = pick("rows", "rows", "columns", "strided"), pick(*SPECTRA)
     return Problem(rows, width, wanted, dtype, *shape, rng.random() < 0.2, rng.random() < 0.15)
 
 
@@ -58,6 +59,16 @@ def make(problem, seed):
     n, d = problem.rows, problem.width
     if problem.spectrum == "flat":
         X = np.random.default_rng(seed).standard_normal((n, d), np.float32)
+    elif problem.spectrum == "sparse":
+        return counts(n, d, (0.01, 0.03, 0.1)[seed % 3], (12, 40)[seed % 2], seed)
+    elif problem.spectrum == "floor":
+        X = dense(n, d, decay=1.5, noise=0.1, seed=seed)
+    elif problem.spectrum == "clusters":
+        rng = np.random.default_rng(seed)
+        X = (
+            rng.standard_normal((n, d), np.float32)
+            + rng.standard_normal((8, d), np.float32)[np.arange(n) % 8]
+        )
     else:
         X = dense(n, d, seed=seed) if problem.spectrum == "power" else dense(n, d, "f8", 2, 0, seed)
     if problem.dtype == "uint8":
@@ -86,8 +97,12 @@ def interfaces(problem, X, fit):
     theirs = PCA(problem.wanted, random_state=0)
     whole = make_pipeline(StandardScaler(), theirs) if problem.scale else theirs
     ours, model = anypca.PCA(problem.wanted, scale=problem.scale), fit()
-    whole.fit(X)
-    truth = model.explained_variance * (len(X) / (len(X) - 1) if problem.scale else 1)
+    try:
+        whole.fit(X)
+    except (TypeError, ValueError):  # It has no fractions or scaling for sparse data.
+        return {}
+    rows = X.shape[0]
+    truth = model.explained_variance * (rows / (rows - 1) if problem.scale else 1)
     found = theirs.explained_variance_
     if len(found) != len(truth) or np.any(abs(found - truth) > 1e-3 * truth + 1e-12 * truth[0]):
         return {}
@@ -98,7 +113,8 @@ def interfaces(problem, X, fit):
         "fit_transform": (quick(lambda: ours.fit_transform(X)), rival_both),
         "transform": (quick(lambda: ours.transform(X)), quick(lambda: whole.transform(X))),
     }
-    if problem.width <= min(problem.rows, 2000):  # The layer is for more rows than features.
+    # The layer is for dense data with more rows than features.
+    if problem.width <= min(rows, 2000) and problem.spectrum != "sparse":
         layer, x = anypca.nn.PCA(X.shape[1], len(truth), scale=problem.scale), torch.from_numpy(X)
         times["nn.PCA"] = (quick(lambda: layer(x)), rival_both)
     return times
@@ -118,7 +134,7 @@ def main():
     for index in range(arguments.problems):
         problem = draw(rng, arguments.cells)
         X = make(problem, index)
-        weights = 1 + np.arange(len(X)) % 4 if problem.weighted else None
+        weights = 1 + np.arange(X.shape[0]) % 4 if problem.weighted else None
         options = {"scale": problem.scale, "sample_weight": weights}
         fit = functools.partial(anypca.fit, X, problem.wanted, **options)
         auto, chosen = quick(fit), fit().report.solver
@@ -130,8 +146,8 @@ def main():
             leads[name].append(theirs / ours)
         cells = [f"{leads[name][-1]:.2f}" if name in times else "-" for name in INTERFACES]
         show(problem, f"{chosen} {readable(auto)}", winner, f"{regrets[-1]:.2f}", *cells)
-    near = np.mean(np.array(regrets) <= 1.3)
-    print(f"\nauto is within 1.3x of the best solver on {near:.0%}; at worst {max(regrets):.2f}x\n")
+    near = np.mean(np.array(regrets) <= 1.5)
+    print(f"\nauto is within 1.5x of the best solver on {near:.0%}; at worst {max(regrets):.2f}x\n")
     show_header("against scikit-learn", "problems", "geometric mean", "worst", "1.2x slower")
     for name, ratios in leads.items():
         if ratios:

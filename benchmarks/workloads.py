@@ -68,24 +68,21 @@ class Workload(NamedTuple):
     make: Callable  #: takes the factor on the number of rows
     count: int
     kind: str = "dense"
-    #: The ratios aimed at on a CPU, for NumPy and torch. None where the library does not run it.
-    targets: tuple = (1, 1)
 
 
 WORKLOADS = {
-    "tiny": Workload(lambda m: dense(150 * m, 4, "float64"), 2, targets=(2.5, 1)),
-    "table": Workload(lambda m: dense(1567 * m, 590, "float64"), 20, targets=(1.5, 1.5)),
-    "tall": Workload(lambda m: dense(1_000_000 * m, 100), 10, targets=(1.7, 1.2)),
-    "images": Workload(lambda m: dense(70_000 * m, 784), 50, targets=(1.2, 1.4)),
-    "embeddings": Workload(lambda m: dense(50_000 * m, 1536), 256, targets=(1.2, 1.5)),
-    "square": Workload(lambda m: dense(8000 * m, 4096), 50, targets=(3.5, 4)),
-    "wide": Workload(lambda m: dense(500 * m, 50_000), 20, targets=(6, 10)),
-    "step": Workload(lambda m: dense(256 * m, 768), 32, targets=(4, 5)),
-    "stack": Workload(
-        lambda m: dense(256 * 196 * m, 64).reshape(-1, 196, 64), 3, "stack", (None, 3)
-    ),
-    "sparse": Workload(lambda m: counts(30_000 * min(m, 3), 10_000), 30, "sparse", (2, None)),
-    "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream", (25, None)),
+    "tiny": Workload(lambda m: dense(150 * m, 4, "float64"), 2),
+    "table": Workload(lambda m: dense(1567 * m, 590, "float64"), 20),
+    "tall": Workload(lambda m: dense(1_000_000 * m, 100), 10),
+    "images": Workload(lambda m: dense(70_000 * m, 784), 50),
+    "embeddings": Workload(lambda m: dense(50_000 * m, 1536), 256),
+    "square": Workload(lambda m: dense(8000 * m, 4096), 50),
+    "wide": Workload(lambda m: dense(500 * m, 50_000), 20),
+    "step": Workload(lambda m: dense(256 * m, 768), 32),
+    "stack": Workload(lambda m: dense(256 * 196 * m, 64).reshape(-1, 196, 64), 3, "stack"),
+    "sparse": Workload(lambda m: counts(30_000 * min(m, 3), 10_000), 30, "sparse"),
+    "single-cell": Workload(lambda m: counts(40_000 * min(m, 3), 2000, 0.1, 12), 50, "sparse"),
+    "stream": Workload(lambda m: dense(40_000 * m, 512), 32, "stream"),
 }
 SYNTHETIC = tuple(WORKLOADS)
 if "ANYPCA_DATA" in os.environ:
@@ -93,7 +90,7 @@ if "ANYPCA_DATA" in os.environ:
     WORKLOADS |= {
         "mnist": Workload(lambda m: mnist(FOLDER), 50),
         "secom": Workload(lambda m: secom(FOLDER), 20),
-        "10x": Workload(lambda m: cells(FOLDER), 20, "sparse", (1, None)),
+        "10x": Workload(lambda m: cells(FOLDER), 20, "sparse"),
     }
 
 

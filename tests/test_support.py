@@ -4,6 +4,7 @@
 """
 
 import itertools
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,19 @@ from reference import normal
 
 import anypca
 
-pd, da, torch, zarr = map(pytest.importorskip, ("pandas", "dask.array", "torch", "zarr"))
+LIBRARIES = ("pandas", "pyarrow", "xarray", "dask.array", "torch", "zarr")
+pd, pa, xr, da, torch, zarr = map(pytest.importorskip, LIBRARIES)
 
 FEATURES = {
     "fraction": {"n_components": 0.8},
     '`"mle"`': {"n_components": "mle"},
     '`"threshold"`': {"n_components": "threshold"},
+    '`"parallel"`': {"n_components": "parallel"},
     "`center=False`": {"center": False},
     "`scale`": {"scale": True},
     "`whiten`": {"whiten": "zca"},
     "`sample_weight`": {"sample_weight": 1 + np.arange(60) % 3},
+    "`feature_weight`": {"feature_weight": np.array([1, 0, 2, 1, 1, 0.5, 1, 1])},
     '`missing="mean"`': {"missing": "mean"},
     '`missing="em"`': {"missing": "em"},
     "`device`": {"device": "cpu"},
@@ -48,19 +52,26 @@ def of(convert, fit=anypca.fit):
 INPUTS = {
     "array": anypca.fit,
     "table": of(pd.DataFrame),
+    "column of lists": of(lambda X: pa.array(X.tolist())),
+    "DataArray": of(
+        lambda X: xr.DataArray(X.T, dims=("x", "time")), partial(anypca.fit, feature_axes="x")
+    ),
     "sparse": of(scipy.sparse.csr_array),
+    "sparse columns": of(lambda X: pd.DataFrame(X).astype(pd.SparseDtype(float, 0))),
+    "AnnData": of(lambda X: pytest.importorskip("anndata").AnnData(scipy.sparse.csr_matrix(X))),
     "file": of(lambda X: zarr.create_array({}, data=X)),
     "Dask": of(lambda X: da.from_array(X, (40, 5))),
     "list of batches": of(lambda X: np.split(X, 3), anypca.fit_batches),
     "generator": of(lambda X: iter(np.split(X, 3)), anypca.fit_batches),
+    "Arrow reader": of(lambda X: pa.table(list(X.T), list("abcdefgh")).to_reader(25)),
     "Moments": of_moments,
     "with gradient": of(lambda X: torch.tensor(X, requires_grad=True)),
     "stack": of(lambda X: X[None]),
 }
-ONE_PASS = ("generator", "Moments")
+ONE_PASS = ("generator", "Arrow reader", "Moments")
 #: The inputs that refuse a feature, and a word of the message.
 REFUSED = {
-    **dict.fromkeys(list(FEATURES)[:3], (("stack",), "one fixed count")),
+    **dict.fromkeys(list(FEATURES)[:4], (("stack",), "one fixed count")),
     '`missing="em"`': ((*ONE_PASS, "with gradient", "stack"), "missing='em'"),
     "`device`": (("Dask",), "device="),
     '`solver="gram"`': (("list of batches", *ONE_PASS), "solver='gram'"),
@@ -93,6 +104,10 @@ def took_effect(model, X, feature):
         return isinstance(model.components, torch.Tensor)
     model = model.to(np.zeros(0))
     mean, scores = model.mean.ravel(), model.transform(X).reshape(60, -1)
+    if value is FEATURES['`"parallel"`']["n_components"]:
+        noise = normal(500, 60, 8) * X.std(axis=0, ddof=1)
+        levels = np.quantile([np.linalg.eigvalsh(np.cov(each.T)) for each in noise], 0.95, axis=0)
+        return model.n_components == np.argmin((np.linalg.eigvalsh(np.cov(X.T)) > levels)[::-1]) > 0
     if name == "n_components":
         shares = np.cumsum(np.linalg.eigvalsh(np.cov(X.T))[::-1]) / np.trace(np.cov(X.T))
         return model.n_components == (1 + np.sum(shares <= value) if value == 0.8 else 2)
@@ -101,6 +116,7 @@ def took_effect(model, X, feature):
         "scale": lambda: np.allclose(model.scale, X.std(axis=0, ddof=1)),
         "whiten": lambda: np.allclose(np.linalg.eigvalsh(np.cov(scores.T)), [0] * 6 + [1, 1]),
         "sample_weight": lambda: np.allclose(mean, np.average(X, axis=0, weights=value)),
+        "feature_weight": lambda: np.allclose(model.scale**-2, value),
         "missing": lambda: np.allclose(mean, np.nanmean(X, axis=0)) == (value == "mean"),
         "solver": lambda: model.report.solver == value,
     }

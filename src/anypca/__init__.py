@@ -36,7 +36,7 @@ __all__ = [
     "fit_batches",
     "load",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Pickles name a class by its module, which must be one that stays.
 Summary.__module__ = __name__

@@ -165,10 +165,8 @@ class Moments:
             sums = sums and sums.placed(backend)
         grain = np.array(state["grain"]) if isinstance(state["grain"], list) else state["grain"]
         rest: Any = (state["single"], state["gaps"], sums, (), grain)
-        layout = from_plain_layout(state.get("layout"))
-        vars(self).update(
-            vars(Moments(state["n_features"], *labels, backend, destination, *rest, layout))
-        )
+        rest += (from_plain_layout(state.get("layout")),)
+        vars(self).update(vars(Moments(state["n_features"], *labels, backend, destination, *rest)))
 
     @property
     def n_samples(self) -> int:
@@ -395,8 +393,8 @@ def moments_of(
             summed = _measure(source, gaps)
     is_float32, destination = source.dtype == backend.xp.float32, target or opened.destination
     labels = (opened.n_features, opened.names, opened.table_library)
-    sums: Any = (is_float32, gaps, summed, waiting, opened.grain)
-    return Moments(*labels, backend, destination, *sums, opened.layout)
+    sums: Any = (is_float32, gaps, summed, waiting, opened.grain, opened.layout)
+    return Moments(*labels, backend, destination, *sums)
 
 
 def sum_batches(batches: Iterable[Batch], missing: str, device: Any, progress: bool) -> Moments:

@@ -92,7 +92,7 @@ def _densely(
 ) -> Array:
     runs = data.dense_runs() if isinstance(data, Sparse) else [(slice(0, None), data)]
     found = [parts(directions, projection, run, first + span.start) for span, run in runs]
-    return found[0] if len(found) == 1 else projection.backend.xp.concat(found)  # type: ignore[no-any-return]
+    return found[0] if len(found) == 1 else projection.backend.xp.concat(found)
 
 
 def _t2_parts(_: float, projection: Projection, data: Any, first: int) -> Array:

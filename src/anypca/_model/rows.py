@@ -272,7 +272,7 @@ def _refuse_other_stack(model: ModelArrays, opened: Input) -> None:
     stack, shape = tuple(model.components.shape[:-2]), tuple(opened.data.shape)
     sizes = zip(reversed(stack), reversed(shape[:-2]), strict=False)
     if (
-        opened.kind != "array"
+        opened.kind not in ("array", "view")
         or len(shape) < 2
         or any(a != b and 1 not in (a, b) for a, b in sizes)
     ):

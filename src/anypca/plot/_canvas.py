@@ -21,20 +21,17 @@ BLUE, ORANGE, RED = COLOURS[0], COLOURS[1], COLOURS[5]
 _LONGEST_NAME = 40
 
 
-def panels(
-    ax: Axes | None, rows: int, columns: int, size: Any = None, **options: Any
-) -> list[Axes]:
+def panels(ax: Axes | None, rows: int, columns: int, size: Any = None) -> list[Axes]:
     """Return a grid of axes in the place of `ax`, or on a new figure of this `size`."""
     if ax is None:
-        grid = plt.subplots(
-            rows, columns, squeeze=False, figsize=size, layout="constrained", **options
-        )
+        grid = plt.subplots(rows, columns, squeeze=False, figsize=size, layout="constrained")
         return list(grid[1].flat)
     if rows == columns == 1:
         return [ax]
     if (place := ax.get_subplotspec()) is None:
         raise ValueError("This plot has several panels, so ax must be a subplot. Or leave it out.")
-    first, *others = place.subgridspec(rows, columns, **options)  # type: ignore[misc]
+    cells = place.subgridspec(rows, columns)
+    first, *others = (cells[index] for index in range(rows * columns))
     ax.set_subplotspec(first)
     return [ax, *map(ax.figure.add_subplot, others)]
 

@@ -70,7 +70,7 @@ def per_row(opened: Input, values: Any, what: str) -> HostArray:
     return on_host(values).reshape(-1)
 
 
-def namer(opened: Input, names: Any) -> Callable[[int], Any]:
+def namer(opened: Input, names: Any) -> Callable[[Any], Any]:
     """Return the function that names a row: by these `names`, its table's index, or its place."""
     if names is not None and names is not True:
         return per_row(opened, names, "names").__getitem__
@@ -83,7 +83,7 @@ def place_of(opened: Input, row: Any, names: Any = None) -> int:
     """Return the place of a row that is given by its place or by its name."""
     count = int(np.prod(opened.shape[:-1]))
     if isinstance(row, Integral):
-        places = range(count)[int(row) :][: -count <= int(row)]
+        places = [int(row) % count] if -count <= int(row) < count else []
     elif names is not None and names is not True:
         places = np.flatnonzero(per_row(opened, names, "names") == row).tolist()
     else:

@@ -50,7 +50,7 @@ class Names(Artist):
         taken, lines = np.empty((0, 4)), []
         for text, point in zip(self.texts, to_pixels(self.points), strict=True):
             text.set(visible=True, position=(0, 0))
-            half = text.get_window_extent(renderer).size / 2 + unit
+            half = np.divide(text.get_window_extent(renderer).size, 2) + unit
             ends = point + ways * gaps[:, None] * unit
             centres = ends + half * np.clip(2 * ways, -1, 1)
             free = ((centres - half >= frame[0]) & (centres + half <= frame[1])).all(axis=1)

@@ -58,7 +58,7 @@ def outliers(
     place = None if row is None else _data.place_of(opened, row, names)
     top, limits = check_whole("top", top, least=1), np.array([found.t2_limit, found.q_limit])
     points = np.stack([_data.on_host(found.t2), _data.on_host(found.q)], axis=1)
-    flagged, ratios = (points > limits).any(axis=1), points / np.where(limits > 0, limits, 1)
+    flagged, ratios = np.max(points > limits, axis=1), points / np.where(limits > 0, limits, 1)
     ax, *beside = _canvas.panels(
         ax, 1, 1 if place is None else 2, None if place is None else (10, 4.5)
     )
@@ -88,7 +88,7 @@ def outliers(
     Names(ax, points[named], list(map(name_of, named)), points[shown])
     if place is None:
         return ax
-    ax.scatter(*points[place], s=110, facecolors="none", edgecolors="black")
+    ax.scatter(points[place, 0], points[place, 1], s=110, facecolors="none", edgecolors="black")
     _contributions(beside[0], model, bare, place, ratios[place], top)
     _canvas.as_typed(beside[0].title, f"Row {_canvas.shortened(name_of(place))}")
     return beside[0]

@@ -53,7 +53,7 @@ def reconstruction(model: Any, X: Any, *, row: Any = None, ax: Axes | None = Non
         else range(place, place + 1)
     )
     reduced, rows = _data.on_host_model(model), host_rows(bare, picks).astype(float)
-    both = (rows, reduced.inverse_transform(reduced.transform(rows)))
+    both: Any = (rows, reduced.inverse_transform(reduced.transform(rows)))
     original, rebuilt = (_data.on_host(widened(each, model.layout, np.nan)) for each in both)
     names = [f"Row {_canvas.shortened(_data.namer(opened, None)(at))}" for at in picks[:_PICTURES]]
     if is_image:
@@ -66,9 +66,7 @@ def reconstruction(model: Any, X: Any, *, row: Any = None, ax: Axes | None = Non
     if is_plane:
         ax.scatter(*original.T, color="0.65", marker="^", label="Original", **style)
         ax.scatter(*rebuilt.T, color=BLUE, label=kept, **style)
-        ax.set_aspect(
-            reduced.scale[0] / reduced.scale[-1] if reduced.n_features == 2 else 1, "datalim"
-        )
+        ax.set_aspect(float(reduced.scale[0] / reduced.scale[-1]), "datalim")
         for column, axis in enumerate((ax.xaxis, ax.yaxis)):
             _canvas.as_typed(axis.label, _data.variable_name(model, column))
     else:

@@ -63,8 +63,8 @@ def scores(
     pair = _data.checked_components(model, components, count=2)
     if not 0 <= level < 1:
         raise ValueError(f"ellipses must be True, False or a share such as 0.9; got {ellipses!r}.")
-    points, opened = flat_rows(model, analysis.drawn_scores, X)
-    points = _data.on_host(points)[:, pair]
+    every, opened = flat_rows(model, analysis.drawn_scores, X)
+    points = _data.on_host(every)[:, pair]
     values = (
         np.zeros(len(points), int) if labels is None else _data.per_row(opened, labels, "labels")
     )
@@ -75,7 +75,8 @@ def scores(
     _data.note_sample(ax, len(shown), len(points))
     style = _canvas.dot_style(len(shown))
     if group_names is None:
-        bar = ax.figure.colorbar(ax.scatter(*points[shown].T, c=values[shown], **style), ax=ax)
+        dots = ax.scatter(points[shown, 0], points[shown, 1], c=values[shown], **style)
+        bar = ax.figure.colorbar(dots, ax=ax)
         _canvas.as_typed(bar.ax.yaxis.label, "Label" if title is None else title)
         bar.solids.set_alpha(1)  # type: ignore[union-attr]
     else:
@@ -98,7 +99,7 @@ def scores(
 def _draw_groups(ax: Axes, points: HostArray, groups: HostArray, count: int, style: Any) -> Any:
     """Draw each group in a colour and a shape of its own, and return the keys to them."""
     colours, shapes = (np.resize(each, count) for each in (COLOURS, MARKERS))
-    dots = ax.scatter(*points.T, c=to_rgba_array(colours)[groups], **style)
+    dots = ax.scatter(points[:, 0], points[:, 1], c=to_rgba_array(colours)[groups], **style)
     paths = [
         (m := MarkerStyle(str(shape))).get_path().transformed(m.get_transform()) for shape in shapes
     ]

@@ -59,6 +59,11 @@ def scree(model: Any, *, threshold: float | None = 0.95, ax: Axes | None = None)
     ax.xaxis.set_major_locator(
         MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
     )
-    above = {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": 3, "columnspacing": 1}
+    above: dict[str, Any] = {
+        "loc": "lower center",
+        "bbox_to_anchor": (0.5, 1),
+        "ncols": 3,
+        "columnspacing": 1,
+    }
     ax.legend(handles=drawn, frameon=False, fontsize="small", **above)
     return ax

@@ -137,7 +137,7 @@ def correlation_circle(
     ax = _canvas.plane(model, pair, ax, (5.4, 5.2))
     tips = _data.by_variable(model, analysis.correlations)[:, pair]
     ax.add_patch(Circle((0, 0), 1, fill=False, color="0.6"))
-    ax.scatter(*tips.T, s=6, color="0.6", linewidths=0, rasterized=len(tips) > 2000)
+    ax.scatter(tips[:, 0], tips[:, 1], s=6, color="0.6", linewidths=0, rasterized=len(tips) > 2000)
     ticks = np.linspace(-1, 1, 5)
     ax.set(xticks=ticks, yticks=ticks, xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), aspect="equal")
     arrows(ax, model, np.nan_to_num(tips), top)
