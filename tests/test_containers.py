@@ -162,6 +162,7 @@ COLUMNS = {
     "polars table": lambda rows: pl.DataFrame({"embedding": rows}),
     "Arrow": lambda rows: pa.array([[0.0], *rows])[1:],
     "Arrow chunks": lambda rows: pa.chunked_array([rows[:7], rows[7:]]),
+    "objects": lambda rows: pd.Series(rows).to_numpy(),
     "list": list,
 }
 
@@ -171,7 +172,9 @@ def test_a_column_of_lists(kind):
     rows, column = X.tolist(), COLUMNS[kind]
     model = anypca.fit(column(rows), 3)
     assert_same(model, anypca.fit(X, 3))
-    assert_allclose(anypca.PCA(3).fit_transform(column(rows)), model.transform(column(rows)))
+    assert_allclose(
+        anypca.PCA(3).fit(column(rows)).transform(column(rows)), model.transform(column(rows))
+    )
     for bad, says in (([1.0], "Row 9 has 1 numbers, but row 0 has 12"), (None, "Row 9 is null")):
         with pytest.raises(ValueError, match=says):
             anypca.fit(column([*rows[:9], bad, *rows[10:]]))
@@ -216,6 +219,29 @@ def test_a_model_picks_its_columns_and_the_estimator_does_not(library):
     assert_allclose(model.transform(wider)["PC2"], model.transform(X)[:, 1])
     with pytest.raises(ValueError, match="feature names should match"):
         anypca.PCA(2).fit(library(columns)).transform(wider)
+
+
+def test_the_estimator_matches_labelled_containers_too():
+    table = pd.DataFrame(X, columns=NAMES)
+    array, expected = xr.DataArray(table), anypca.fit(X, 2).transform(X)
+    pca = anypca.PCA(2).partial_fit(array[:9]).partial_fit(array[9:, ::-1])
+    assert_allclose(pca.transform(array.T[::-1]), expected)
+    for fitted in (pca, anypca.PCA(2).fit(anypca.Moments.of(table))):
+        with pytest.raises(ValueError, match="same order"):
+            fitted.transform(table.iloc[:, ::-1])
+
+
+def test_labelled_weights_and_other_columns_are_matched_across_libraries():
+    table = pd.DataFrame(X, columns=NAMES).assign(a="text")
+    weight = xr.DataArray(np.arange(12.0), {"name": NAMES})
+    model = anypca.fit(table, 2, feature_weight=weight[::-1])
+    assert_allclose(model.components, anypca.fit(X * weight.values**0.5, 2).components, atol=1e-9)
+    first = model.transform(table)["PC1"].to_xarray()
+    assert model.correlations(table, first[::-1])["PC1"].item() == pytest.approx(1)
+    model = anypca.fit(FIELD.transpose("lon", "time", "lat"), 2, feature_axes=GRID)
+    scores = model.transform(FIELD)
+    assert_allclose(model.correlations(FIELD, scores[::-1].T), np.eye(2), atol=1e-9)
+    assert_allclose(model.transform(FIELD.values.transpose(2, 0, 1)).T, scores)
 
 
 class Endless:

@@ -203,8 +203,8 @@ def test_an_average_of_layers_is_a_pca(xp, layer):
 def test_a_teacher_follows_copies_made_through_data(xp, layer):
     x, student, teacher = xp(decaying(40, 6, "float32")), layer(6, 2), layer(6, 2).eval()
     teacher(x), student(x)
-    for theirs, ours in zip(teacher.buffers(), student.buffers(), strict=True):
-        theirs.data.copy_(ours.data)
+    for name, theirs in teacher.state_dict().items():
+        theirs.data.copy_(student.state_dict()[name])
     assert_close(teacher(x), student.eval()(x))
 
 
@@ -244,6 +244,40 @@ def test_memory_that_was_never_written_gives_a_fresh_layer(xp, kind, way):
     for name, buffer in built.named_buffers() if way == "assigned" else ():
         setattr(built, name, torch.full_like(buffer, 7, device="cpu"))
     assert_close(built(x), make(4, 2)(x))
+
+
+@pytest.mark.only("torch-cpu")
+@pytest.mark.parametrize("kind", ["PCA", "Whiten"])
+def test_a_layer_works_however_it_was_loaded(xp, kind):
+    x, make = xp(decaying(30, 4, "float32")), getattr(anypca.nn, kind)
+    trained, loaded, assigned = make(4, 2), make(4, 2).eval(), make(4, 2, device="meta").eval()
+    trained(x)
+    loaded.load_state_dict(trained.eval().state_dict())
+    assert_close(torch.export.export(loaded, (x,)).module()(x), trained(x))
+    assigned.load_state_dict(
+        {k: v.float() if v.is_floating_point() else v for k, v in trained.state_dict().items()},
+        assign=True,
+    )
+    with torch.inference_mode():
+        copied = copy.deepcopy(trained)
+    for each in (assigned, copied):
+        assert_close(each(x), trained(x))
+        assert_close(each.train()(x), copy.deepcopy(trained).train()(x), atol=1e-4, rtol=1e-4)
+    with pytest.raises(RuntimeError, match="call eval"):
+        torch.export.export(copied, (x,))
+
+
+@pytest.mark.only("torch-cpu")
+@pytest.mark.parametrize("kind", ["PCA", "Whiten"])
+def test_checkpointed_single_rows(xp, kind):
+    gradients = []
+    for call in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=False)):
+        layer = getattr(anypca.nn, kind)(4, 2, momentum=0.5)
+        layer(xp(decaying(30, 4)))
+        rows = [xp(normal(1, 4, seed=seed)).requires_grad_() for seed in range(2)]
+        losses = [call(layer, row).pow(3).sum() for row in rows]
+        gradients.append([torch.autograd.grad(*pair) for pair in zip(losses, rows, strict=True)])
+    assert_close(*gradients)
 
 
 def test_a_linear_that_would_lose_digits_is_refused(xp, layer):

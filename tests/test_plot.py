@@ -118,6 +118,20 @@ def test_a_numeric_label_gets_a_colour_bar(ax):
     assert sorted(ax.collections[0].get_array()) == sorted(X[:, 0])
 
 
+def test_dates_gaps_and_categories_as_labels(ax):
+    pd, X = pytest.importorskip("pandas"), normal(30, 2)
+    model, clusters = anypca.fit(X), pd.Series(np.arange(30) % 12, dtype="category")
+    for labels in (
+        pd.Series(pd.date_range("2020", periods=30)),
+        np.where(X[:, 0] > 0, X[:, 1], np.nan),
+    ):
+        dots = anypca.plot.scores(model, X, labels, ax=ax).collections[-1]
+        assert dots.colorbar
+        assert np.ma.count(dots.get_offsets()) == 60
+    texts = anypca.plot.scores(model, X, clusters, ax=ax).get_legend().get_texts()
+    assert [text.get_text() for text in texts] == list(map(str, range(12)))
+
+
 def test_loadings_are_sorted_bars_for_named_variables(ax):
     table = pytest.importorskip("pandas").DataFrame(decaying(40, 4), columns=NAMES)
     model = anypca.fit(table)

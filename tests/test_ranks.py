@@ -75,6 +75,8 @@ def sharded():
     mesh, tokens = init_device_mesh("cpu", (RANKS,)), torch.tensor(X).reshape(37, 3, 6)
     x, mask = (distribute_tensor(each, mesh, [Shard(0)]) for each in (tokens, torch.tensor(MASK)))
     model = anypca.fit(x, 2, feature_axes=-1, sample_weight=mask)
+    with pytest.raises(ValueError, match="rank"):
+        anypca.fit(distribute_tensor(torch.tensor([[0.0], [1.0], [np.nan]]), mesh, [Shard(0)]))
     copies, layer = distribute_tensor(tokens, mesh, [Replicate()]), anypca.nn.PCA(6, 2)
     results = [model.transform(x), model.inverse_transform(model.transform(x)), model.outliers(x).q]
     results += [anypca.nn.PCA(6, 2)(x, mask), layer(copies)]

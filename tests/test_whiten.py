@@ -91,7 +91,12 @@ def test_compiles_in_training_and_whole_in_eval(xp):
     x = xp(decaying(30, 4), "float32")
     eager, layer = (anypca.nn.Whiten(4, 2, device=xp.device) for _ in range(2))
     assert_close(torch.compile(layer, backend="eager")(x), eager(x))
-    assert_close(torch.compile(layer.eval(), backend="eager", fullgraph=True)(x), eager.eval()(x))
+    compiled = torch.compile(layer.eval(), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(x), eager.eval()(x))
+    eager.train()(2 * x)
+    for theirs, ours in zip(layer.buffers(), eager.buffers(), strict=True):
+        theirs.data.copy_(ours.data)
+    assert_close(compiled(x), eager.eval()(x))
 
 
 def test_bad_options(xp):
@@ -180,6 +185,17 @@ def test_a_collector_names_what_is_wrong(xp):
             net(torch.ones(2, 3, 5))
     with pytest.raises(KeyError, match="not been called"):
         seen["first"]
+
+
+@pytest.mark.only("torch-cpu")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_a_collector_takes_the_nested_tensors_of_torchs_encoder(xp):
+    block = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    encoder, real = torch.nn.TransformerEncoder(block, 1).eval(), xp(np.arange(5) < np.c_[[3, 5]])
+    with torch.no_grad(), anypca.nn.collect(encoder, "layers.0") as seen:
+        seen.mask = real
+        output = encoder(xp(normal(2, 5, 8), "float32"), src_key_padding_mask=~real)
+    assert_close(seen["layers.0"].mean, output[real].mean(0))
 
 
 def test_a_model_fitted_in_inference_mode_can_be_trained_through(xp):

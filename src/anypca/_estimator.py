@@ -14,15 +14,15 @@ from sklearn.utils.validation import validate_data
 from anypca._backends import backend_of
 from anypca._centring.moments import Moments, moments_of
 from anypca._data.inputs import (
-    by_position,
+    as_estimator_reads,
     is_plain_matrix,
     is_reader,
     is_sharded,
     open_input,
     refuse_non_matrix,
-    unlabelled,
 )
 from anypca._fit import fit_with, start_of
+from anypca._labels import Names
 from anypca._layout import Layout
 from anypca._model import PCAModel
 from anypca._model.projection import Projection
@@ -222,6 +222,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             del state[name]
         if hasattr(X, "columns") or "feature_names_in_" in state:
             validate_data(self, X, skip_check_array=True)
+        names = (fitted.model or fitted.moments).feature_names  # type: ignore[union-attr]
+        if X is not None and names and all(isinstance(name, str) for name in names):
+            self.feature_names_in_ = np.array(names, object)
         state.pop("_rows", None)
         self._fitted, self.n_features_in_ = fitted, width
         return self
@@ -235,7 +238,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             Layout.asked(self.feature_axes, self.feature_weight),
         )
         is_summed = isinstance(X, Moments) or is_reader(X) or is_sharded(X)
-        opened = None if is_summed else open_input(unlabelled(X, layout), layout=layout)
+        opened = None if is_summed else open_input(X, layout=layout)
         model, fitted.moments = fit_with(
             opened or X, fitted.options, sample_weight, layout, resumable=True
         )
@@ -263,11 +266,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         options = self._options()
         if not self.__sklearn_is_fitted__():
             layout = Layout.asked(self.feature_axes, self.feature_weight)
-            moments = moments_of(unlabelled(X, layout), sample_weight, self.missing, layout=layout)
+            moments = moments_of(X, sample_weight, self.missing, layout=layout)
             options.count(moments.n_features, moments.n_features)
             return self._adopt(_Fitted(options, None, moments), X, moments.n_features)
         moments = self._moments()
-        rows = self._checked(X, moments._layout)
+        rows = self._checked(X, moments.feature_names, moments._layout)
         added = moments_of(rows, sample_weight, self.missing, layout=moments._layout)
         moments, names = moments + added, self.__dict__.pop("feature_names_in_", None)
         self._adopt(_Fitted(options, None, moments), None, moments.n_features)
@@ -340,23 +343,27 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             model = model._with(whiten=options.whiten, eps=options.eps)
         return model
 
-    def _checked(self, X: Any, layout: Layout | None) -> Any:
+    def _checked(self, X: Any, names: Names | None, layout: Layout | None) -> Any:
         """Return `X` with its columns in the given order, as scikit-learn reads them."""
         named = "feature_names_in_" in self.__dict__
         if is_plain_matrix(X) and not named:
             return X
-        if named or hasattr(X, "columns"):
+        is_matched = hasattr(X, "dims") or hasattr(X, "var_names")
+        if hasattr(X, "columns") or (named and not is_matched):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
-        X = by_position(X, layout)
-        if len(X.shape) < 2:
-            refuse_non_matrix(X.shape)
-        return X
+        rows = self._read(X, names, layout)
+        if len(rows.shape) < 2:
+            refuse_non_matrix(rows.shape)
+        return rows
+
+    def _read(self, X: Any, names: Names | None, layout: Layout | None) -> Any:
+        return as_estimator_reads(X, names, layout, labelled=self.feature_axes is not None)
 
     def transform(self, X: Any) -> Any:
         """Project rows on the components."""
         model = self.model_
         try:
-            return model.transform(self._checked(X, model.layout))
+            return model.transform(self._checked(X, model.feature_names, model.layout))
         except Misplaced as error:
             where = (
                 f"{type(self).__name__}.transform() must use the same namespace and device as fit"
@@ -369,19 +376,19 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.fit(X, y, **weights)  # A subclass's own `fit` may take no weights.
         model = self.model_
         options = {"checked": sample_weight is None, "invariant": self.whiten == "zca"}
-        rows, columns = by_position(X, model.layout), model._score_names()
+        rows, columns = self._read(X, model.feature_names, model.layout), model._score_names()
         return over_rows(model, Projection.transform, rows, columns, **options)
 
     def inverse_transform(self, X: Any) -> Any:
         """Rebuild rows from their scores."""
         model = self.model_
-        is_table = hasattr(X, "columns") and model.whiten != "zca"
-        return model.inverse_transform(by_position(X, None if is_table else model.layout))
+        features = (model.feature_names, model.layout) if model.whiten == "zca" else (None, None)
+        return model.inverse_transform(self._read(X, *features))
 
     def score_samples(self, X: Any) -> Any:
         """Return each row's log density under probabilistic PCA."""
         model = self.model_
-        return model.score_samples(self._checked(X, model.layout))
+        return model.score_samples(self._checked(X, model.feature_names, model.layout))
 
     def score(self, X: Any, y: Any = None) -> float:
         """Return the mean log density of the rows."""

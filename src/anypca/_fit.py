@@ -189,7 +189,9 @@ def _pipeline(
             arrays["leftover_dof"]
         )
     if layout is not None:
-        arrays = arrays | {name: widened(arrays[name], layout) for name in BY_COLUMN if name in arrays}
+        arrays = arrays | {
+            name: widened(arrays[name], layout) for name in BY_COLUMN if name in arrays
+        }
     fields: dict[str, Any] = {"centered": bool(options.center), "scaled": bool(options.scale)}
     fields |= {"whiten": options.whiten, "missing": options.missing, "report": solution.report}
     fields |= {"n_samples": count.n_samples, "eps": options.eps, "layout": layout}

@@ -21,6 +21,8 @@ class Layout(NamedTuple):
     coords: tuple[Names | None, ...] | None = None
     #: As given or, once checked, float64 bytes: a compiler must be able to hash a model's facts.
     weight: Any = None
+    #: Where named axes lay in the fit, counted from the end. An array without names has them there.
+    numbers: tuple[int, ...] | None = None
 
     @classmethod
     def asked(cls, axes: Any, weight: Any) -> "Layout | None":
@@ -50,11 +52,9 @@ class Layout(NamedTuple):
         return None if weights is None else np.sqrt(weights[weights > 0])
 
     def places(self, ndim: int) -> tuple[int, ...]:
-        """Return the feature axes of an array. Names, which it lacks, stand for its last axes."""
-        axes = self.axes or (-1,)
+        """Return the feature axes of an array that has no names."""
+        axes = self.numbers or self.axes or (-1,)
         numbers = [axis for axis in axes if isinstance(axis, int)]
-        if len(numbers) < len(axes):
-            numbers = list(range(-len(axes), 0))
         places = tuple(axis % ndim for axis in numbers if -ndim <= axis < ndim)
         if len(set(places)) < len(axes):
             raise ValueError(
@@ -66,6 +66,11 @@ class Layout(NamedTuple):
     def of_scores(self, ndim: int) -> "Layout | None":
         """Return the layout of scores, whose axis stands in the place of the first feature axis."""
         return (self.axes and Layout((min(self.places(ndim - 1 + len(self.axes))),))) or None
+
+    def merges_with(self, other: "Layout") -> bool:
+        """Tell whether the same columns are meant, as far as both say."""
+        pairs = ((self.shape, other.shape), (self.coords, other.coords))
+        return self.weight == other.weight and all(a == b or not (a and b) for a, b in pairs)
 
     def fits(self, width: int) -> bool:
         """Tell whether the parts of a stored layout agree with each other and with a width."""
@@ -88,11 +93,11 @@ def plain_layout(layout: Layout | None) -> Any:
     if layout is None:
         return None
     coords = layout.coords and tuple(map(plain_labels, layout.coords))
-    return layout.axes, layout.shape, coords, layout.weight
+    return layout.axes, layout.shape, coords, layout.weight, layout.numbers
 
 
 def from_plain_layout(plain: Any) -> Layout | None:
     if plain is None:
         return None
-    axes, shape, coords, weight = plain
-    return Layout(axes, shape, coords and tuple(map(from_plain_labels, coords)), weight)
+    axes, shape, coords, *rest = plain
+    return Layout(axes, shape, coords and tuple(map(from_plain_labels, coords)), *rest)

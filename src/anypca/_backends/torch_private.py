@@ -31,7 +31,7 @@ def may_be_repeated() -> bool:
 
 
 #: Some buffers by name, each with the number of times that it has been written to.
-Stamp: TypeAlias = list[tuple[str, torch.Tensor, int | None]]
+Stamp: TypeAlias = list[tuple[str, torch.Tensor, int]]
 
 
 class StatefulModule(torch.nn.Module):
@@ -41,6 +41,9 @@ class StatefulModule(torch.nn.Module):
         raise NotImplementedError
 
     def _loading(self, state: dict[str, Any], prefix: str) -> None:
+        raise NotImplementedError
+
+    def _follow_buffers(self) -> None:
         raise NotImplementedError
 
     def reset_parameters(self) -> None:
@@ -56,6 +59,7 @@ class StatefulModule(torch.nn.Module):
     def _load_from_state_dict(self, *given: Any, **named: Any) -> None:
         self._loading(*given[:2])
         super()._load_from_state_dict(*given, **named)
+        self._follow_buffers()
 
     def _held(self, names: tuple[str, ...]) -> list[Any]:
         """Return some buffers, several times sooner than `getattr` does."""
@@ -63,11 +67,11 @@ class StatefulModule(torch.nn.Module):
 
     def _stamped(self, names: tuple[str, ...]) -> Stamp:
         pairs = zip(names, self._held(names), strict=True)
-        return [(name, x, None if x.is_inference() else x._version) for name, x in pairs]
+        return [(name, x, x._version) for name, x in pairs]
 
     def _stands_as(self, stamp: Stamp | None) -> bool:
         buffers = self._buffers
         for name, x, version in stamp or ():
-            if buffers[name] is not x or (version is not None and x._version != version):
+            if buffers[name] is not x or x._version != version:
                 return False
         return stamp is not None

@@ -237,9 +237,10 @@ class Moments:
         from anypca._centring import ranks
 
         names, layout, link = self.feature_names, self._layout, ranks.Ranks(group)
-        reorders = names is not None and layout is None
+        reorders = names is not None and not (layout and (layout.weight or layout.coords))
         own = self._in_order(tuple(sorted(names or (), key=str))) if reorders else self
-        features = (self.n_features, list(map(str, own.feature_names or ())), layout)
+        labels = list(map(str, own.feature_names or ()))
+        features = (self.n_features, labels, layout and layout.coords, layout and layout.weight)
         with self._backend.guard(self.n_features**2):
             sums = own._statistics()
             is_wide = sums is not None and not self._is_float32
@@ -276,7 +277,7 @@ class Moments:
                 f"Cannot merge data of {self._destination} with data of {other._destination}. "
                 "Move the batches to one place, or pass device=."
             )
-        if self._layout != other._layout:
+        if not (self._layout or Layout()).merges_with(other._layout or Layout()):
             raise ValueError(
                 "These moments differ in their feature_axes, feature_weight or coordinates. Give "
                 "all parts the same, in the same order."
@@ -373,7 +374,11 @@ def moments_of(
         )
     check_choice("missing", missing, ("raise", "mean"))
     if shards := shards_of(X, layout):
-        total = moments_of(shards.local, shards.per_row(weights), missing, device, progress, layout)
+        from anypca._centring.ranks import failing_together
+
+        with failing_together(shards.groups):
+            weights = shards.per_row(weights)
+            total = moments_of(shards.local, weights, missing, device, progress, layout)
         return functools.reduce(Moments.all_reduce, shards.groups, total)
     opened, gaps = open_batch(X, layout=layout), missing == "mean"
     rows, width = opened.data.shape

@@ -3,6 +3,8 @@
 import functools
 import operator
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -67,6 +69,21 @@ class Ranks:
         sums = torch_ranks.summed(sums, self.group)
         links = (sums[1], sums[2]) if len(sums) > 1 else None
         return replace(total, scatter=sums[0], links=links).placed(backend), grain
+
+
+@contextmanager
+def failing_together(groups: list[Any]) -> Iterator[None]:
+    """Raise on all ranks if one refuses its rows, so that none is left waiting for it."""
+    error = None
+    try:
+        yield
+    except ValueError as own:
+        error = ValueError(f"Among the rows of this rank: {own}")
+    for group in groups:
+        if Ranks(group).gathered([error is not None]).any() and error is None:
+            error = ValueError("Another rank has refused its rows; its error names the cause.")
+    if error is not None:
+        raise error
 
 
 def head(own: Statistics | None) -> list[float]:

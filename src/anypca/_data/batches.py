@@ -11,7 +11,14 @@ import numpy as np
 from anypca._backends import HOST, Backend, DType, backend_of
 from anypca._data.base import Facts, Passes, Source, add
 from anypca._data.faults import magnitudes
-from anypca._data.inputs import Input, moved, open_input, refuse_non_matrix, refuse_other_width
+from anypca._data.inputs import (
+    Input,
+    is_sharded,
+    moved,
+    open_input,
+    refuse_non_matrix,
+    refuse_other_width,
+)
 from anypca._data.memory import Resident, resident
 from anypca._data.opened import kept_names
 from anypca._data.weights import checked_weights, is_labelled, places_of
@@ -62,6 +69,8 @@ def open_batch(batch: Any, names: Names | None = None, layout: Layout | None = N
     """Open rows that are to be summed up. Sums carry no gradient."""
     if isinstance(batch, list | tuple):
         batch = open_input(batch, view=False).data
+    if is_sharded(batch):
+        raise ValueError("For batches that are DTensors, fit sum(map(anypca.Moments.of, batches)).")
     owner = backend_of(batch)
     if owner.is_traced(batch):
         raise ValueError("Batches cannot be summed inside a traced function; use anypca.fit there.")
@@ -80,9 +89,12 @@ def opened_batches(
     batches: Iterable[Any], weights: Any, layout: Layout | None, names: Names | None = None
 ) -> Iterator[Batch]:
     """Open the batches that have rows, all with the features of the first."""
-    if len(getattr(weights, "shape", ())) > 1 and layout and layout.axes:
-        weights = backend_of(weights).xp.reshape(weights, (-1,))
-    start, unused = 0, np.ones(len(weights), bool) if is_labelled(weights) else None
+    is_grid = len(getattr(weights, "shape", ())) > 1
+    if hasattr(weights, "dims") and is_grid:
+        raise ValueError("Give each batch its labelled weights: {'X': x, 'sample_weight': w}.")
+    weights = weights.to_series() if hasattr(weights, "dims") else weights
+    start = cut = 0
+    unused = np.ones(len(weights), bool) if is_labelled(weights) else None
     for number, given in enumerate(batches):
         with naming_batch(number, start):
             rows, own = _unpacked(given, layout)
@@ -90,7 +102,8 @@ def opened_batches(
                 continue
             opened = open_batch(rows, names, layout)
             names, layout = names or opened.names, opened.layout or layout
-            span = slice(start, start + opened.shape[0])
+            # Weights of several axes are cut along the first, as the batches must be.
+            span = slice(cut, cut + (opened.rows if is_grid and opened.rows else opened).shape[0])
             if weights is not None and own is not None:
                 raise ValueError("It has weights of its own, so leave out sample_weight=.")
         if unused is not None:
@@ -98,10 +111,10 @@ def opened_batches(
         elif weights is not None:
             own = weights[span]
         yield Batch(opened, number, start, own)
-        start = span.stop
-    if weights is not None and _length(weights) != start:
+        start, cut = start + opened.shape[0], span.stop
+    if weights is not None and _length(weights) != cut:
         raise ValueError(
-            f"sample_weight has {_length(weights)} entries for {start} rows; pass one each."
+            f"sample_weight has {_length(weights)} entries for {cut} rows; pass one each."
         )
 
 

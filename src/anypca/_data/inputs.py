@@ -16,7 +16,7 @@ from anypca._backends import HOST, Backend, HostArray, backend_of, is_a
 from anypca._data import lists
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
-from anypca._data.opened import Input, folded, picked
+from anypca._data.opened import Input, folded, kept_names, picked
 from anypca._data.weights import in_row_order, on_host
 from anypca._labels import Names, are_same, column_order
 from anypca._layout import Layout, are_weights
@@ -55,6 +55,8 @@ def open_input(
         from anypca._data.xarray import open_labelled
 
         return _weighed(open_labelled(X, names, layout or Layout(), open_array), view)
+    if layout and not layout.axes and hasattr(X, "columns") and len(column_labels(X)) > 1:
+        return _open_weighed_table(X, names, layout, open_array)
     opened = _open_container(X, names, others, open_array)
     if layout is None:
         return opened
@@ -65,6 +67,16 @@ def open_input(
     lazily = view and not (opened.kind == "array" and opened.backend.tracks_gradient(opened.data))
     opened = folded(opened, layout, lazily) if layout.axes else replace(opened, layout=layout)
     return _weighed(opened, lazily)
+
+
+def _open_weighed_table(X: Any, names: Names | None, layout: Layout, open_array: Any) -> Input:
+    """Pick the columns that have weight before any is converted: the others may hold text."""
+    from anypca._data.frames import labels_of, open_frame
+
+    names = names or labels_of(X)
+    layout = checked_layout(layout, names, len(names))
+    opened = open_frame(X, kept_names(names, layout), True, open_array)
+    return replace(opened, names=names, layout=layout)
 
 
 def _open_container(X: Any, names: Names | None, others: bool, open_array: Any) -> Input:
@@ -97,8 +109,10 @@ def _open_array(X: Any, view: bool, folds: bool) -> Input:
         cells = X.get_data()
         cells = cells if cells.is_floating_point() else cells.to(backend_of(cells).wide)
         X = cells.masked_fill(~X.get_mask(), np.nan)
-    if isinstance(X, list | tuple) and X and not isinstance(X[0], numbers.Number | str | None):
-        _refuse_unknown(X[0], within=X)
+    if isinstance(X, list | tuple) and not isinstance(
+        row := lists.first(X), numbers.Number | str | None
+    ):
+        _refuse_unknown(row, within=X)
         X = lists.stacked(X)
     destination, sparse = backend_of(X), _is_sparse(X)
     stored = destination is HOST and _is_stored(X)
@@ -179,9 +193,7 @@ def _weighed(opened: Input, lazily: bool) -> Input:
     layout = opened.layout
     if layout is None or layout.weight is None:
         return opened
-    if not isinstance(layout.weight, bytes):
-        layout = checked_layout(layout, opened.names, opened.shape[-1])
-    refuse_other_width(opened.shape[-1], len(layout.weight) // 8)
+    layout = checked_layout(layout, opened.names, opened.shape[-1])
     kept = layout.kept
     return replace(opened if kept is None else picked(opened, kept, lazily), layout=layout)
 
@@ -189,7 +201,12 @@ def _weighed(opened: Input, lazily: bool) -> Input:
 def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
     """Return the layout with one weight for each column, matched by label where both have them."""
     weights, shape = layout.weight, layout.shape or (width,)
+    if isinstance(weights, bytes):
+        refuse_other_width(width, len(weights) // 8)
+        return layout
     owner = backend_of(weights)
+    if is_a(weights, "xarray", "DataArray") and not layout.coords and len(weights.indexes) == 1:
+        weights = weights.to_pandas()
     if is_a(weights, "xarray", "DataArray") and layout.coords:
         from anypca._data.xarray import spread
 
@@ -219,12 +236,10 @@ def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
 def open_beside(others: Any, opened: Input) -> Input:
     """Open one or more further columns for the rows of `opened`, and in their order."""
     rows = math.prod(opened.shape[:-1])
-    if (
-        is_a(others, "xarray", "DataArray")
-        and opened.rows
-        and others.ndim <= len(opened.rows.shape)
-    ):
-        others = opened.per_row(others, "others")
+    if is_a(others, "xarray", "DataArray"):
+        from anypca._data.xarray import as_table
+
+        others = as_table(others, opened)
     others = others.to_frame() if hasattr(others, "to_frame") else others
     if is_a(others, "pandas", "DataFrame"):
         others = in_row_order(others, opened.index, "others")
@@ -265,20 +280,17 @@ def is_plain_matrix(X: Any) -> bool:
     return type(X) is np.ndarray and X.ndim == 2
 
 
-def unlabelled(X: Any, layout: Layout | None) -> Any:
-    """Return a DataArray as scikit-learn reads it, unless `feature_axes` says what its axes are."""
-    if not is_a(X, "xarray", "DataArray") or (layout and layout.axes):
+def as_estimator_reads(X: Any, names: Names | None, layout: Layout | None, labelled: bool) -> Any:
+    """Return `X` with a table's columns in their own order, and no more of them than `names`.
+
+    Its results will have no labels, unless it is a DataArray that may stay `labelled`.
+    """
+    is_dense_matrix = len(getattr(X, "shape", ())) > 1 and not hasattr(X, "columns")
+    if is_a(X, "anndata", "AnnData") or (is_a(X, "xarray", "DataArray") and not labelled):
+        return replace(open_input(X, names, layout=layout), table_library=None, rows=None)
+    if is_dense_matrix:
         return X
-    opened = open_input(X, layout=layout)
-    layout = layout and opened.layout and Layout(weight=opened.layout.weight)
-    return replace(opened, names=None, table_library=None, rows=None, layout=layout)
-
-
-def by_position(X: Any, layout: Layout | None) -> Any:
-    """Return `X` as something with a shape, whose columns are not matched by name."""
-    if hasattr(X, "columns") or not hasattr(X, "shape"):
-        return replace(open_input(X, layout=layout), names=None, table_library=None)
-    return unlabelled(X, layout)
+    return replace(open_input(X, layout=layout), names=None, table_library=None)
 
 
 def host_rows(opened: Input, picks: range) -> HostArray:

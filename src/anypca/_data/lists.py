@@ -1,12 +1,13 @@
 """Rows that come as lists: one column of them in a table, or a Python list of arrays."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from anypca._backends import HOST, HostArray, backend_of, is_a
+from anypca._labels import are_same, column_order
 
 
 def _refuse_row(row: int, length: int | None, width: int) -> NoReturn:
@@ -23,32 +24,47 @@ def _check(lengths: HostArray) -> int:
 
 
 def _is_row(value: Any) -> bool:
-    return isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
+    listed = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return listed or len(getattr(value, "shape", ())) > 0
+
+
+def first(values: Iterable[Any]) -> Any:
+    """Return the first value that is not null."""
+    return next((value for value in values if value is not None and value is not np.nan), None)
 
 
 def stacked(rows: Sequence[Any]) -> Any:
     """Return a sequence of equally long rows as one array, in the library of the first."""
     _check(np.fromiter((len(row) if _is_row(row) else -1 for row in rows), np.intp, len(rows)))
-    backend = backend_of(rows[0])
+    backend, head = backend_of(rows[0]), rows[0]
+    if all(is_a(row, "pandas", "Series") for row in rows) and are_same(head.index, rows[-1].index):
+        return [
+            row.iloc[column_order(row.index, head.index)]
+            if not row.index.equals(head.index)
+            else row
+            for row in rows
+        ]
     return rows if backend is HOST else backend.xp.stack(list(rows))
 
 
 def of_column(column: Any) -> Any:
     """Return a pandas, polars or Arrow column of lists as a matrix, and None for anything else."""
-    if is_a(column, "pandas", "Series"):
-        if hasattr(column.dtype, "pyarrow_dtype"):
-            return of_column(sys.modules["pyarrow"].array(column.array))
-        values = column.to_numpy() if column.dtype == object else ()
-        first = next((value for value in values if value is not None and value is not np.nan), None)
-        return stacked(values.tolist()) if _is_row(first) else None  # type: ignore[union-attr]
+    if is_a(column, "pandas", "Series") and hasattr(column.dtype, "pyarrow_dtype"):
+        column = sys.modules["pyarrow"].array(column.array)
+    if is_a(column, "pandas", "Series") or isinstance(column, np.ndarray):
+        holds_rows = column.dtype == object and column.ndim == 1 and _is_row(first(column))
+        return stacked(column.tolist()) if holds_rows else None
     if is_a(column, "polars", "Series") and hasattr(column.dtype, "inner") and len(column):
         fixed = hasattr(column.dtype, "size")
         width = _check(
             (column.arr if fixed else column.list).len().cast(int).fill_null(-1).to_numpy()
         )
         return (column if fixed else column.list.to_array(width)).to_numpy()
-    if is_a(column, "pyarrow", "ChunkedArray") and hasattr(column.type, "value_field"):
+    if is_a(column, "pyarrow", "ChunkedArray") and not sys.modules["pyarrow"].types.is_primitive(
+        column.type
+    ):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    column = column.storage if is_a(column, "pyarrow", "FixedShapeTensorArray") else column
     if is_a(column, "pyarrow", "Array") and hasattr(column, "value_lengths") and len(column):
         width = _check(column.value_lengths().fill_null(-1).to_numpy())
         return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), width)

@@ -24,14 +24,14 @@ class Rows:
     def __init__(self, shape: tuple[int, ...], place: int) -> None:
         self.shape, self.place = shape, place
 
-    def flat(self, weights: Any) -> Any:
+    def flat(self, weights: Any, name: str) -> Any:
         """Return weights that are shaped as the row axes as one for each row."""
         weights = weights if hasattr(weights, "shape") else np.asarray(weights)
         if tuple(weights.shape) == self.shape and len(self.shape) != 1:
             return backend_of(weights).xp.reshape(weights, (-1,))
         if tuple(weights.shape) not in ((), (math.prod(self.shape),)):
             raise ValueError(
-                f"sample_weight has shape {tuple(weights.shape)}; pass one weight or flag for each "
+                f"{name} has shape {tuple(weights.shape)}; pass one weight or flag for each "
                 f"row, which is the data's shape without its feature axes, {self.shape}."
             )
         return weights
@@ -87,7 +87,9 @@ class Input:
         """Return weights as one for each row, in the order of the rows."""
         if weights is None:
             return None
-        return in_row_order(self.rows.flat(weights) if self.rows else weights, self.index, name)
+        return in_row_order(
+            self.rows.flat(weights, name) if self.rows else weights, self.index, name
+        )
 
 
 def kept_names(names: Names | None, layout: Layout | None) -> Names | None:

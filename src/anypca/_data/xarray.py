@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from anypca._backends import HOST, MB, HostArray
@@ -42,13 +43,13 @@ class LabelledRows(Rows):
         place = min(map(X.dims.index, features))
         super().__init__(tuple(X.sizes[name] for name in self.dims), place)
 
-    def flat(self, weights: Any) -> Any:
+    def flat(self, weights: Any, name: str) -> Any:
         if isinstance(weights, xr.DataArray):
             if weights.ndim == len(self.dims) == 1 and weights.dims[0] not in self.all_dims:
                 weights = weights.rename({weights.dims[0]: self.dims[0]})
-            labels = [self.coords.indexes.get(name) for name in self.dims]
-            weights = spread(weights, self.dims, self.shape, labels, "sample_weight")
-        return super().flat(weights)
+            labels = list(map(self.coords.indexes.get, self.dims))
+            weights = spread(weights, self.dims, self.shape, labels, name)
+        return super().flat(weights, name)
 
     def restored(self, values: Any, columns: Names | Layout | str) -> Any:
         if isinstance(columns, str):
@@ -88,6 +89,19 @@ def by_variable(values: HostArray, layout: Layout, columns: Names) -> Any:
     return _with_coords(
         xr.DataArray(table, {COMPONENT: list(columns)}, (*names, COMPONENT)), names, layout
     )
+
+
+def as_table(others: Any, opened: Input) -> Any:
+    """Return further columns for some rows as a pandas table, matched by label where it can be."""
+    rows = opened.rows
+    if not (isinstance(rows, LabelledRows) and set(rows.dims) & set(others.dims)):
+        return others.to_pandas()
+    if not (extra := [dim for dim in others.dims if dim not in rows.dims]):
+        return pd.Series(rows.flat(others, "others"), opened.index, name=others.name)
+    parts = (
+        rows.flat(others.isel({extra[0]: at}), "others") for at in range(others.sizes[extra[0]])
+    )
+    return pd.DataFrame(np.column_stack(list(parts)), opened.index, others.get_index(extra[0]))
 
 
 def spread(weights: Any, dims: Any, shape: tuple[int, ...], labels: Any, name: str) -> HostArray:
@@ -147,12 +161,12 @@ def open_labelled(
         opened = picked(opened, np.ravel_multi_index(np.ix_(*each), shape).ravel())
     coords = tuple(theirs or ours for theirs, ours in zip(wanted, found, strict=True))
     unique = len(dims) == 1 and coords[0] is not None and len(set(coords[0])) == shape[0]
-    rows = LabelledRows(X, dims)
+    rows, numbers = LabelledRows(X, dims), tuple(X.dims.index(dim) - X.ndim for dim in dims)
     return replace(
         opened,
         names=coords[0] if unique else None,
         table_library="xarray",
         index=X.indexes.get(rows.dims[0]) if len(rows.dims) == 1 else None,
-        layout=Layout(dims, shape, coords, layout.weight),
+        layout=Layout(dims, shape, coords, layout.weight, layout.numbers or numbers),
         rows=rows,
     )

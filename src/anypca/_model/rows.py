@@ -89,6 +89,10 @@ def over_rows(
         axes = (model.layout or Layout()).places(result.ndim if columns is None else X.ndim)
         first = () if isinstance(columns, str) else (min(axes),)
         return shards.joined(result, axes if columns is None else first)
+    if model.components.ndim > 2 and model.feature_axes:
+        raise ValueError(
+            "This model was fitted under vmap with feature_axes; use it under vmap too."
+        )
     reduced = model._reduced()
     tracked = backend_of(model.components).tracks_gradient(model.components)
     opened = open_input(X, names, view=not tracked, layout=layout, others=True)

@@ -68,6 +68,7 @@ def write(model: ModelArrays, path: str | os.PathLike[str]) -> None:
     if layout is not None:
         coords = layout.coords and list(map(_encoded, layout.coords))
         header["layout"] = {"axes": layout.axes, "shape": layout.shape, "coords": coords}
+        header["layout"]["numbers"] = layout.numbers
         arrays |= {"feature_weight": layout.weights} if layout.weight else {}
     text = json.dumps(header)
     target = Path(path).resolve()
@@ -158,6 +159,7 @@ def _fields(archive: zipfile.ZipFile, file_size: int) -> dict[str, Any]:
             stored["shape"] and tuple(stored["shape"]),
             stored["coords"] and tuple(_decoded(*each) for each in stored["coords"]),
             _array(archive, "feature_weight", file_size).tobytes() if weighted else None,
+            stored["numbers"] and tuple(stored["numbers"]),
         )
         if not fields["layout"].fits(width):
             raise _Unusable("its feature axes or weights are damaged")

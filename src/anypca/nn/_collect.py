@@ -43,7 +43,7 @@ def collect(
     """Sum up the outputs of some submodules over all calls within a ``with`` block.
 
     The sums are exact, lie on the activations' device and hold no activations. A call that gives
-    NaN or inf raises, and is not counted for that submodule.
+    NaN or inf raises, and is not counted for that submodule. A DTensor gives the sums of all ranks.
 
     Parameters
     ----------
@@ -72,8 +72,11 @@ def collect(
     Moments(n_samples=80, n_features=4)
     """
     seen, known = Collected(), dict(module.named_modules(remove_duplicate=False))
+    names = dict.fromkeys([names] if isinstance(names, str) else names)
+    if isinstance(feature_axes, Mapping) and (others := feature_axes.keys() - names.keys()):
+        raise ValueError(f"feature_axes has the keys {sorted(others)}, which are not in names.")
     with ExitStack() as hooks:
-        for name in dict.fromkeys([names] if isinstance(names, str) else names):
+        for name in names:
             if name not in known:
                 near = difflib.get_close_matches(str(name), known, cutoff=0)
                 raise ValueError(f"There is no submodule {name!r}; the nearest names are {near}.")
@@ -103,7 +106,9 @@ def _add(seen: Collected, name: str, layout: Layout, inputs: bool, _: Any, *call
         x = _first_tensor(call if inputs else call[-1])
         if x is None:
             raise ValueError("there is no tensor to collect. Name a submodule that has one.")
-        part = moments_of(x, seen.mask, "raise", layout=layout, patient=False)
+        # The fast path of torch's own encoder has taken the padding out already.
+        x, mask = (torch.cat(x.unbind()), None) if x.is_nested else (x, seen.mask)
+        part = moments_of(x, mask, "raise", layout=layout, patient=False)
         seen[name] = seen[name] + part if name in seen else part
     except ValueError as error:
         message = str(error).replace("sample_weight", "The mask")

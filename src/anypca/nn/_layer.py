@@ -13,11 +13,12 @@ from anypca._backends import backend_at, backend_of, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_private import Stamp, StatefulModule
 from anypca._centring.moments import refuse_too_wide
-from anypca._data.inputs import refuse_other_width, shards_of
+from anypca._data.inputs import is_sharded, refuse_other_width, shards_of
 from anypca._data.weights import Count
 from anypca._layout import Layout
 from anypca._options import check_whole
 from anypca.nn import _sums
+from anypca.nn._replay import Replay
 
 RUNNING = ("running_count", "running_origin", "running_offset", "running_scatter")
 #: The first entry of `settings`. Memory that was never written is unlikely to hold it.
@@ -58,7 +59,7 @@ class Layer(StatefulModule):
         if momentum is not None and not 0 < momentum <= 1:
             raise ValueError(f"momentum must be None, or above 0 and at most 1; got {momentum!r}.")
         self.momentum, self.channel_dim = momentum, channel_dim
-        self.sync, self.process_group = sync, process_group
+        self.sync, self.process_group, self._replay = sync, process_group, Replay()
         self.register_buffer("like", torch.empty(0, device=device), persistent=False)
 
     def _register(self, name: str, *shape: int, dtype: Any = None, persistent: bool = True) -> None:
@@ -102,6 +103,8 @@ class Layer(StatefulModule):
 
     def _of_tensor(self, x: Tensor, mask: Tensor | None, groups: list[Any] | None) -> Tensor:
         moved = self.channel_dim != -1
+        if self.training and torch.compiler.is_exporting() and not getattr(self, "frozen", False):
+            raise RuntimeError("A layer that is learning cannot be exported; call eval() first.")
         x = x.movedim(self.channel_dim, -1) if moved else x
         if x.shape[-1] != self.n_features:
             refuse_other_width(x.shape[-1], self.n_features)
@@ -193,15 +196,28 @@ class Layer(StatefulModule):
         moved: Tensor = backend_at(place).adopt(buffer, backend_of(buffer))
         return moved.to(dtype)
 
+    def _take_over_buffers(self, place: torch.device) -> None:
+        """Make buffers that a loader has put in place plain, writable tensors of the right kind."""
+        with torch.inference_mode(False):
+            for name, buffer in list(self.named_buffers()):
+                own = buffer.to_local() if is_sharded(buffer) else buffer  # type: ignore[attr-defined]
+                own = torch.zeros_like(own, device=place) if own.is_meta else own
+                if name != "like" and own.is_floating_point():
+                    own = own.to(on_device(place).wide if self._is_wide(buffer) else torch.float32)
+                setattr(self, name, own.clone() if own.is_inference() else own)
+
     def _is_wide(self, buffer: Tensor) -> bool:
         return buffer.is_floating_point()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name != "_stamp"}
+        return {name: value for name, value in state.items() if name not in ("_stamp", "_replay")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_replay": Replay()})  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self.process_group)] = self.process_group  # A copy trains among the same ranks.
         twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return twin

@@ -22,7 +22,7 @@ from anypca._options import Options, Whiten, check_whole, refuse_newer
 from anypca._solvers.solution import ARRAYS, Report
 from anypca.nn import _sums
 from anypca.nn._layer import RUNNING, Layer
-from anypca.nn._replay import Replay, is_repeated
+from anypca.nn._replay import is_repeated
 
 _STATE_VERSION = 2
 _REPORT = Report("covariance", "the layer holds running moments", 1)
@@ -43,7 +43,8 @@ class _Affine(NamedTuple):
     turn: Tensor
 
 
-#: The buffers that hold an `_Affine` in float32.
+#: The buffers that hold an `_Affine` in float32. They are part of the state, so that they follow a
+#: copy through `.data`, which cannot be noticed without waiting for the device.
 _READY = tuple(f"ready_{name}" for name in _Affine._fields)
 
 
@@ -122,7 +123,7 @@ class PCA(Layer):
         self.options.count(d, d)
         if refresh_every is not None:
             check_whole("refresh_every", refresh_every, least=1)
-        self.refresh_every, self.frozen, self._replay = refresh_every, frozen, Replay()
+        self.refresh_every, self.frozen = refresh_every, frozen
         self._register("tally", 3, dtype=torch.int64)
         for name, shape in zip(ARRAYS, [(k, d), (k,), (), (), (d,), (d,)], strict=True):
             self._register(name, *shape)
@@ -136,7 +137,7 @@ class PCA(Layer):
         self._register("settings", 1 + len(self.recorded))
         shapes = [(k, d), (d,), (k,), (k,), (k if self.options.whiten == "zca" else 0, d)]
         for name, shape in zip(_READY, shapes, strict=True):
-            self._register(name, *shape, dtype=torch.float32, persistent=False)
+            self._register(name, *shape, dtype=torch.float32)
 
     def _option(self, name: str) -> Any:
         return getattr(self.options, name)
@@ -312,7 +313,7 @@ class PCA(Layer):
             return None
         rows = x.detach().reshape(-1, self.n_features)
         if is_repeated():
-            return self._replay.find(_fingerprint(rows, mask))
+            return self._replay.find(rows, mask)
         groups = self._groups(given)
         # DistributedDataParallel writes to the buffers at each step, but keeps them consistent.
         if self._stamp is None or not torch_ranks.is_distributed():
@@ -330,7 +331,7 @@ class PCA(Layer):
             return None
         affine, is_mild = self._basis_for(dtype, is_kept=False, traced=False)
         basis = (_Affine(*(part.clone() for part in affine)), is_mild)
-        self._replay.record(_fingerprint(rows, mask), basis)
+        self._replay.record(rows, mask, basis)
         return basis
 
     def _is_due(self, counted: Tensor) -> bool:
@@ -400,9 +401,8 @@ class PCA(Layer):
         if self._stands_as(self._stamp) or self.components.is_meta:
             return
         self._calls_left, self._has_rows = 0, False
+        self._take_over_buffers(self.components.device)
         with torch.no_grad(), on_device(self.components.device).guard():
-            for name in _READY:  # A loader may have cast them.
-                setattr(self, name, getattr(self, name).float())
             overlap = self.components @ self.components.T
             is_basis = bool((overlap - torch.eye(len(overlap)).to(overlap)).abs().max() < _SKEW)
             if not self._has_settings(self.settings) and not is_basis:
@@ -421,20 +421,22 @@ class PCA(Layer):
 
     def _loading(self, state: dict[str, Any], prefix: str) -> None:
         super()._loading(state, prefix)
-        if f"{prefix}components" in state:  # Earlier releases did not record their options.
-            state.setdefault(f"{prefix}settings", self._settings().to(state[f"{prefix}components"]))
-        for name in RUNNING if self.frozen else ():
-            state.pop(prefix + name, None)
+        if (axes := state.get(f"{prefix}components")) is not None:  # Earlier releases lack these.
+            state.setdefault(f"{prefix}settings", self._settings().to(axes))
+            for name, buffer in zip(_READY, self._held(_READY), strict=True):
+                state.setdefault(prefix + name, axes.new_zeros(buffer.shape))
+        for name in RUNNING:
+            if not hasattr(self, name):  # A live state fits a frozen layer.
+                state.pop(prefix + name, None)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__() | {"options": (_STATE_VERSION, self.options.plain())}
-        return {name: value for name, value in state.items() if name != "_replay"}
+        return super().__getstate__() | {"options": (_STATE_VERSION, self.options.plain())}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(state["options"], tuple):  # Release 0.1 pickled the object itself.
             refuse_newer(state["options"][0], _STATE_VERSION, "layer")
             state = state | {"options": Options.from_plain(state["options"][1])}
-        super().__setstate__(state | {"_replay": Replay()})  # type: ignore[no-untyped-call]
+        super().__setstate__(state)
         if not hasattr(self, "settings"):
             self._register_derived()
             self._write_settings()
@@ -452,12 +454,6 @@ def _projected(x: Tensor, affine: _Affine, is_mild: bool) -> Tensor:
     x = x if x.dtype == weight.dtype else x.to(weight.dtype)
     scores = linear(x, weight, whole_bias) if is_mild else linear(x - origin, weight, bias)
     return scores @ turn if turn.numel() else scores
-
-
-def _fingerprint(rows: Tensor, mask: Tensor | None) -> Tensor:
-    """Return what tells a batch from others, even if all are normalised to one mean."""
-    rows = rows.float() if mask is None else torch.where(mask.reshape(-1, 1), rows.float(), 0)
-    return torch.linspace(0, 1, len(rows), device=rows.device) @ rows
 
 
 def _viewed(x: Native) -> Native:

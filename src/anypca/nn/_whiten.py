@@ -9,9 +9,10 @@ from torch import Tensor
 
 from anypca._accuracy import ONE_PASS_DOUBLE
 from anypca._at_zero import safe_inverse, safe_root
-from anypca._backends import Native, backend_of, torch_ranks
+from anypca._backends import Native, backend_of, torch_private, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_autograd import known_product
+from anypca._data.weights import Count
 from anypca._derivative import inverse_root_change
 from anypca._options import check_eps, check_whole
 from anypca.nn import _sums
@@ -70,7 +71,7 @@ class Whiten(Layer):
         device: Any = None,
     ) -> None:
         super().__init__(n_features, momentum, channel_dim, sync, process_group, device)
-        self.groups, self.eps = check_whole("groups", groups, least=1), check_eps(eps)
+        self.groups, self._eps = check_whole("groups", groups, least=1), check_eps(eps)
         size, left = divmod(self.n_features, self.groups)
         if left:
             raise ValueError(f"groups={groups} must divide n_features={n_features}.")
@@ -79,6 +80,17 @@ class Whiten(Layer):
         self._register("whitening", self.groups, size, size, persistent=False)
         self._register("whitening_count", 3, persistent=False)
         self.reset_parameters()
+
+    @property
+    def eps(self) -> float:
+        """What is added to each variance. It may be changed during training."""
+        return self._eps
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        self._eps, self._stamp = check_eps(eps), None
+        self._write_settings()
+        self._follow_buffers()
 
     def reset_parameters(self) -> None:
         """Forget all batches. Until the next, eval mode passes its input on."""
@@ -91,16 +103,27 @@ class Whiten(Layer):
         white = self._by_batch(rows, mask, groups) if learns else self._by_running(rows)
         return white.transpose(0, 1).reshape(x.shape)
 
-    def _by_running(self, rows: Tensor) -> Tensor:
-        backend = on_device(rows.device)
-        dtype, traced = backend.working_dtype(rows.dtype), backend.is_traced(rows)
+    def _running_basis(self, traced: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the origin, the offset and the matrix that whiten by the running moments."""
+        sizes, origin, offset, scatter = self._running
         if not traced:
             self._follow_buffers()
+            return self.running_origin, self.running_offset, self.whitening
+        if torch.compiler.is_compiling() and not torch.compiler.is_exporting():
+            matrix = _up_to_date(self.whitening, self.whitening_count, sizes, scatter, self.eps)
+            return origin, offset, matrix
+        # An exported graph cannot decompose, so it must show that its matrix is out of date.
+        is_fresh = (sizes == self.whitening_count).all()
+        return origin, offset, torch.where(is_fresh, self.whitening, torch.nan)
+
+    def _by_running(self, rows: Tensor, basis: Any = None) -> Tensor:
+        backend = on_device(rows.device)
+        dtype, traced = backend.working_dtype(rows.dtype), backend.is_traced(rows)
+        origin, offset, whitening = basis or self._running_basis(traced)
         # No guard reaches a compiled product, but nothing lowers float64.
         inner = backend.wide if traced else dtype
         with backend.guard():
-            centred = _less(rows, self.running_origin, self.running_offset, inner)
-            return (centred @ self.whitening.to(inner, copy=True)).to(dtype)
+            return (_less(rows, origin, offset, inner) @ whitening.to(inner, copy=True)).to(dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _by_batch(self, rows: Tensor, mask: Tensor | None, given: Any) -> Tensor:
@@ -113,8 +136,12 @@ class Whiten(Layer):
             if count > 1:
                 centred = _less(rows, batch.origin, batch.offset, dtype)
                 white = self._whitened(centred, mask, batch.scatter / (count - 1), count, groups)
+            elif is_repeated():
+                white = self._by_running(rows, self._replay.find(rows, mask))
             else:
-                white = self._by_running(rows)
+                white = self._by_running(rows, basis := self._running_basis(traced=False))
+                if torch_private.may_be_repeated():
+                    self._replay.record(rows, mask, [part.clone() for part in basis])
             if not is_repeated():
                 _sums.add(self._running, batch, self.momentum, is_first=not self._count().weight)
         return white
@@ -143,19 +170,15 @@ class Whiten(Layer):
     def _follow_buffers(self) -> None:
         """Make `whitening` that of the running moments, whoever has changed them."""
         # An edit through `.data`, as for a moving average of weights, shows only in the values.
-        if self.like.is_meta or (
+        if self.running_count.is_meta or (
             self._stands_as(self._stamp) and self.running_count.equal(self.whitening_count)
         ):
             return
-        with torch.no_grad(), on_device(self.like.device).guard():
+        self._take_over_buffers(self.running_count.device)
+        with torch.no_grad():
             if not self._has_settings(self.settings):  # The memory has never been written.
                 self.reset_parameters()
-            count = self._count()
-            if count.rows > 1 and count.dof > 0:
-                spectrum = _spectrum(self.running_scatter / count.dof, self.eps)
-                self.whitening.copy_(_inverse_root(*spectrum))
-            else:
-                self.whitening.zero_().diagonal(0, -2, -1).fill_(1)
+            self.whitening.copy_(_of_running(self.running_count, self.running_scatter, self.eps))
             self.whitening_count.copy_(self.running_count)
         self._stamp = self._stamped(RUNNING)
 
@@ -168,6 +191,26 @@ class Whiten(Layer):
     def extra_repr(self) -> str:
         """Describe the layer's settings."""
         return f"{self.n_features}, groups={self.groups}, eps={self.eps}, momentum={self.momentum}"
+
+
+def _of_running(sizes: Tensor, scatter: Tensor, eps: float) -> Tensor:
+    count = Count(*sizes.tolist())
+    if count.rows < 2 or count.dof <= 0:
+        return torch.ones_like(scatter[..., 0]).diag_embed()
+    with on_device(scatter.device).guard():
+        whitening: Tensor = _inverse_root(*_spectrum(scatter / count.dof, eps))
+    return whitening
+
+
+@torch.library.custom_op("anypca::up_to_date", mutates_args=())
+def _up_to_date(
+    kept: Tensor, its_sizes: Tensor, sizes: Tensor, scatter: Tensor, eps: float
+) -> Tensor:
+    """Return the whitening of running moments. Compiled code calls this as it is."""
+    return kept.clone() if sizes.equal(its_sizes) else _of_running(sizes, scatter, eps).contiguous()
+
+
+_up_to_date.register_fake(lambda kept, *_: torch.empty_like(kept))
 
 
 def _less(rows: Tensor, origin: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -40,6 +40,7 @@ def checked_components(model: PCAModel, components: Any, count: int | None = Non
 
 
 def on_host(values: Any) -> HostArray:
+    values = values.compute() if hasattr(values, "dask") else values
     return np.asarray(backend_of(values).to_numpy(values))
 
 
@@ -70,27 +71,29 @@ def per_row(opened: Input, values: Any, what: str) -> HostArray:
     return on_host(values).reshape(-1)
 
 
-def namer(opened: Input, names: Any) -> Callable[[Any], Any]:
+def _row_names(opened: Input, names: Any) -> Any:
+    return (
+        opened.index
+        if names is None or isinstance(names, bool)
+        else per_row(opened, names, "names")
+    )
+
+
+def namer(opened: Input, names: Any) -> Callable[[Any], str]:
     """Return the function that names a row: by these `names`, its table's index, or its place."""
-    if names is not None and names is not True:
-        return per_row(opened, names, "names").__getitem__
-    if opened.index is None:
-        return int
-    return lambda row: opened.index[row : row + 1].astype(object)[0]
+    known = _row_names(opened, names)
+    return lambda row: str(row if known is None else known[row]).removesuffix(" 00:00:00")
 
 
-def place_of(opened: Input, row: Any, names: Any = None) -> int:
-    """Return the place of a row that is given by its place or by its name."""
-    count = int(np.prod(opened.shape[:-1]))
-    if isinstance(row, Integral):
-        places = [int(row) % count] if -count <= int(row) < count else []
-    elif names is not None and names is not True:
-        places = np.flatnonzero(per_row(opened, names, "names") == row).tolist()
-    else:
-        known = opened.index is not None and row in opened.index
-        places = (
-            np.atleast_1d(np.arange(count)[opened.index.get_loc(row)]).tolist() if known else []
-        )
+def place_of(opened: Input, row: Any, names: Any = None, by_name: bool = False) -> int:
+    """Return the place of a row that is given by its place or its name, preferably `by_name`."""
+    count, known, places = int(np.prod(opened.shape[:-1])), _row_names(opened, names), []
+    if isinstance(known, np.ndarray):
+        places = np.flatnonzero(known == row).tolist()
+    elif known is not None and row in known:
+        places = np.atleast_1d(np.arange(count)[known.get_loc(row)]).tolist()
+    if isinstance(row, Integral) and -count <= int(row) < count and not (by_name and places):
+        places = [int(row) % count]
     if len(places) != 1:
         raise ValueError(
             f"There {'are several rows' if places else 'is no row'} {row!r} among {count} rows. "

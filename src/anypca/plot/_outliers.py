@@ -39,7 +39,8 @@ def outliers(
         As for `PCAModel.outliers`.
     names : array of shape (n,), optional
         By default a table's index, or the rows' places. The 20 farthest out are written.
-    row : int or name, optional
+    row : name or int, optional
+        A number is a place, unless a row has it as its name.
         Adds a panel with this row's `top` largest contributions, which is then the one returned.
     top : int
     ax : matplotlib.axes.Axes, optional
@@ -55,7 +56,7 @@ def outliers(
     model = _data.model_of(model)
     opened, bare = opened_flat(model, X)
     found, name_of = model.outliers(bare, alpha), _data.namer(opened, names)
-    place = None if row is None else _data.place_of(opened, row, names)
+    place = None if row is None else _data.place_of(opened, row, names, by_name=True)
     top, limits = check_whole("top", top, least=1), np.array([found.t2_limit, found.q_limit])
     points = np.stack([_data.on_host(found.t2), _data.on_host(found.q)], axis=1)
     flagged, ratios = np.max(points > limits, axis=1), points / np.where(limits > 0, limits, 1)

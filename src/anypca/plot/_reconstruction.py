@@ -103,6 +103,8 @@ def _pictures(
 ) -> Axes:
     panels = _canvas.panels(ax, 2, len(names), (max(4, 1.4 + 1.4 * len(names)), 3.6))
     scale = {"vmin": np.nanmin(original), "vmax": np.nanmax(original), "cmap": "gray"}
+    if np.isnan(original).any():  # Cells that were left out are grey.
+        scale["cmap"] = "viridis"
     for panel, values in zip(panels, [*original, *rebuilt], strict=True):
         drawn = _canvas.image(panel, model, values, **scale)
         panel.set(xticks=[], yticks=[], xlabel="", ylabel="")

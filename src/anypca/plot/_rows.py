@@ -4,8 +4,10 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
+from matplotlib.dates import date2num
 from matplotlib.lines import Line2D
 from matplotlib.markers import MarkerStyle
 from matplotlib.patches import Ellipse
@@ -43,7 +45,7 @@ def scores(
     model : PCAModel or PCA
     X : rows of shape (n, d)
     labels : array of shape (n,), optional
-        Groups to colour by. Fractions, and numbers with more than 20 values, get a colour bar.
+        Groups to colour by. Fractions, and over 20 numbers or dates, get a colour bar.
     components : pair of int
     names : True or array of shape (n,), optional
         The rows' names; with True, a table's index. Up to 60 are written, from the outside in.
@@ -68,15 +70,22 @@ def scores(
     values = (
         np.zeros(len(points), int) if labels is None else _data.per_row(opened, labels, "labels")
     )
-    groups, group_names = _groups(values)
+    groups, group_names = _groups(
+        values, getattr(getattr(labels, "dtype", None), "categories", None)
+    )
     name_of = None if names is None or names is False else _data.namer(opened, names)
     title, ax = getattr(labels, "name", None), _canvas.plane(model, pair, ax)
     shown = _data.sample(points, (np.bincount(groups) <= _RARE)[groups])
     _data.note_sample(ax, len(shown), len(points))
     style = _canvas.dot_style(len(shown))
     if group_names is None:
-        dots = ax.scatter(points[shown, 0], points[shown, 1], c=values[shown], **style)
+        is_time, palette = values.dtype.kind == "M", colormaps["viridis"].with_extremes(bad="0.7")
+        shades = date2num(values[shown]) if is_time else values[shown]  # type: ignore[no-untyped-call]
+        style |= {"c": shades, "cmap": palette}
+        dots = ax.scatter(points[shown, 0], points[shown, 1], plotnonfinite=True, **style)
         bar = ax.figure.colorbar(dots, ax=ax)
+        if is_time:
+            bar.ax.yaxis_date()
         _canvas.as_typed(bar.ax.yaxis.label, "Label" if title is None else title)
         bar.solids.set_alpha(1)  # type: ignore[union-attr]
     else:
@@ -109,18 +118,20 @@ def _draw_groups(ax: Axes, points: HostArray, groups: HostArray, count: int, sty
     ]
 
 
-def _groups(labels: HostArray) -> tuple[HostArray, list[str] | None]:
+def _groups(labels: HostArray, categories: Any) -> tuple[HostArray, list[str] | None]:
     """Return each row's group and the groups' names. A continuous label makes one, with no name."""
-    numeric = labels.dtype.kind in "fiub"
-    if numeric:
+    if categories is None and labels.dtype.kind in "fiubM":
         names, groups = np.unique(labels, return_inverse=True)
-        if len(names) > _MAX_GROUPS or np.any(names[np.isfinite(names)] % 1):
+        if len(names) > _MAX_GROUPS or (names.dtype.kind == "f" and np.nansum(names % 1)):
             return np.zeros(len(labels), int), None
-        return groups, [str(name).removesuffix(".0") for name in names]
+        short = np.datetime_as_string(names, "auto") if names.dtype.kind == "M" else names
+        return groups, [str(name).removesuffix(".0") for name in short]
     texts = list(map(str, labels.tolist() if labels.dtype.kind in "OU" else labels))
     sizes = Counter(texts)
     many = len(sizes) > _MAX_GROUPS
-    named = [text for text, _ in sizes.most_common(_MAX_GROUPS - 1)] if many else sorted(sizes)
+    order = {} if categories is None else {str(name): at for at, name in enumerate(categories)}
+    named = [text for text, _ in sizes.most_common(_MAX_GROUPS - many)]
+    named.sort(key=lambda text: (order.get(text, len(order)), text))
     places = dict.fromkeys(sizes, len(named)) | {text: place for place, text in enumerate(named)}
     return np.fromiter(map(places.get, texts), int, len(texts)), named + ["(other)"] * many
 
