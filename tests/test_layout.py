@@ -114,6 +114,11 @@ def test_a_call_enters_the_guard_once(monkeypatch, options):
         assert len(entries) == 1
 
 
+def test_every_float16_is_widened_as_numpy_would():
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16).reshape(256, -1).T
+    np.testing.assert_array_equal(HOST.cast(every, HOST.xp.float32), every.astype(np.float32))
+
+
 def test_import_loads_no_framework():
     code = "import sys, anypca; anypca.fit([[0.0], [1.0]]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True)
@@ -149,6 +154,7 @@ def test_primitives_match_their_standard_versions(xp, width):
                 ),
                 be.over_cholesky(convert(matrix), convert(X.T[:, :3])),
                 be.column_means(convert(X)),
+                be.without_nan(convert(np.where(X > 1, np.nan, X))),
                 be.weighted_sums(convert(X[:, :1]), convert(X)),
                 be.xp.abs(be.qr(convert(X), triangle=True)),
                 be.xp.abs(be.qr(convert(X))),

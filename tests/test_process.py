@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
+import numpy as np
 import pytest
 import threadpoolctl
 from reference import assert_promise, assert_same, decaying, tolerance
@@ -199,3 +200,43 @@ def test_after_an_interrupt_the_other_threads_stop_at_their_next_block(monkeypat
     with threadpoolctl.threadpool_limits(2), pytest.raises(KeyboardInterrupt):
         fit_large(0)
     assert len(blocks) == 1
+
+
+@pytest.mark.parametrize(
+    ("result_cells", "workers"),
+    [(100 * 100, 64), (500 * 500, 16), (16 * 20_000, 13), (784 * 784, 0)],
+)
+def test_many_cores_are_capped_by_the_memory_of_their_results(monkeypatch, result_cells, workers):
+    """Only a wide product is left to BLAS's own threads, for which the count is 0."""
+    from anypca._backends import HOST
+    from anypca._data import as_source
+    from anypca._data.base import Walk
+    from anypca._data.inputs import open_input
+
+    monkeypatch.setattr(HOST.threads, "workers", lambda: 64)
+    source = as_source(open_input(np.broadcast_to(0.0, (10**6, 1000))))
+    assert source.workers(source.cells, Walk(source.dtype, result_cells)) == workers
+
+
+def test_a_blas_with_a_limit_for_each_thread_is_held_to_one_in_each(monkeypatch):
+    from anypca._backends.cpu import own_limit, threads
+
+    local, cores = threading.local(), threads.Cores()
+
+    def read():
+        return getattr(local, "limit", 3)
+
+    def write(limit):
+        before, local.limit = read(), limit
+        return before
+
+    monkeypatch.setattr(own_limit, "_controls", lambda: [(read, write)])
+    monkeypatch.setitem(vars(cores), "_libraries", [])
+    with cores.claimed():
+        assert cores.workers() == 3
+        assert cores.map(lambda _: read(), range(3)) == [1, 1, 1]
+        with cores.all_cores():
+            assert read() == 3
+    with cores.claimed(cap=2), cores.all_cores():
+        assert read() == 2
+    assert (read(), cores.workers()) == (3, 1)

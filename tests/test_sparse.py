@@ -85,3 +85,18 @@ def test_a_large_matrix_is_not_densified():
     tracemalloc.stop()
     assert peak < 100 * 2**20
     assert_allclose(np.cov(scores.T), np.diag(model.explained_variance), atol=1e-9)
+
+
+def test_krylov_is_not_given_up_on_a_flat_floor():
+    rng = np.random.default_rng(0)
+    rates = rng.lognormal(-2.7, 1, 2000) * rng.lognormal(-0.25, 0.7, (12, 2000))
+    X = scipy.sparse.csr_array(np.log1p(rng.poisson(rates[np.arange(8000) % 12]), dtype="float32"))
+    assert anypca.fit(X, 50).report.solver == "krylov"
+
+
+def test_a_nearly_full_column_costs_no_second_product():
+    X = scipy.sparse.random_array((5000, 30), density=0.1, rng=0).toarray()
+    X[:, 3] += 5
+    model = anypca.fit(scipy.sparse.csr_array(X), 3, solver="covariance")
+    assert model.report.passes == 1
+    assert_promise(model, X)

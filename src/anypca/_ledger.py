@@ -9,12 +9,15 @@ import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+
 from anypca._backends import HOST, Array, Backend, backend_of
 
 #: Up to these sizes the host is done with a vector, or a matrix's eigenpairs, before a GPU is.
 SHORT, SMALL = 2**14, 2**16
 #: The same for a matrix of which all eigenvectors are wanted, by its rows.
 HOST_SIZE = 128
+_ON_HOST = {np.ndarray, type(None)}
 
 
 def ledger_for(backend: Backend, cells: int = 0) -> Backend:
@@ -52,6 +55,8 @@ def if_small(x: Array, all_vectors: bool = False) -> Array:
 
 def fetched(ledger: Backend, *arrays: Any) -> list[Any]:
     """Return floating-point arrays, or Nones, on `ledger`. Those of a GPU come in one transfer."""
+    if ledger.is_plain and {*map(type, arrays)} <= _ON_HOST:
+        return [*arrays]
     away = [x for x in arrays if x is not None and backend_of(x).is_remote]
     if len(away) < 2 or not ledger.is_plain:
         return [on(ledger, x) for x in arrays]

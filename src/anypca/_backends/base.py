@@ -176,6 +176,10 @@ class Backend(Place):
         """Return the rows less `origin` and times `factor`, in float16."""
         return self.cast(self.shifted(block, origin) * factor, self.xp.float16)
 
+    def without_nan(self, x: Array) -> Array:
+        """Return a new array with 0 for NaN."""
+        return self.xp.where(self.xp.isnan(x), 0.0, x)
+
     def dots(self, left: Array, right: Array, axis: int) -> Array:
         """Return the sums of ``left * right`` over the last axis (-1) or the rows (-2)."""
         return self.xp.sum(left * right, axis=axis)

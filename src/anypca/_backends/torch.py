@@ -28,7 +28,7 @@ _MAX_STACK = 16_384
 #: matrices up to the other size are decomposed at once.
 _JACOBI_SIZE, _OLD_BATCHED_SIZE = 512, 32
 
-_registering = threading.Lock()
+_registering, _registered = threading.Lock(), set[type]()
 torch.serialization.add_safe_globals(HOLD_PLAIN_STATE)
 
 
@@ -96,7 +96,8 @@ class TorchBackend(Backend):
         if device.type == "xpu":
             has_float64 = torch.xpu.get_device_properties(device).has_fp64
         super().__init__("torch", array_api_compat.torch, device, has_float64)
-        if device.type != "cpu":
+        self._is_cpu = device.type == "cpu"
+        if not self._is_cpu:
             self.tune_for(card_of(device))
         if device.type == "cuda" and torch.__version__ < "2.12":
             self.costs = self.costs._replace(together_size=_OLD_BATCHED_SIZE)
@@ -110,10 +111,13 @@ class TorchBackend(Backend):
     def from_numpy(self, x: Native) -> Native:
         narrow = self.wide == torch.float32 and x.dtype == np.float64
         # Torch takes neither read-only, reversed nor big-endian memory.
-        x = np.asarray(x, np.float32 if narrow else x.dtype.newbyteorder("="), order="C")
-        unusable = not x.flags.writeable or min(x.strides, default=0) < 0
+        usable = type(x) is np.ndarray and x.flags.carray and x.dtype.isnative
+        if narrow or not usable or min(x.strides, default=0) < 0:
+            x = np.array(x, np.float32 if narrow else x.dtype.newbyteorder("="), order="C")
+        if self._is_cpu:
+            return torch.from_numpy(x)
         queued = self.device.type not in ("mps", "xpu")  # CUDA has staged the memory on return.
-        return torch.from_numpy(x.copy() if unusable else x).to(self.device, non_blocking=queued)
+        return torch.from_numpy(x).to(self.device, non_blocking=queued)
 
     @functools.cached_property
     def _link(self) -> Any:
@@ -139,14 +143,14 @@ class TorchBackend(Backend):
 
     def host_view(self, x: Native) -> Native | None:
         # Torch has neither a one-triangle product nor a top-k eigensolver: half the speed.
-        if self.device.type != "cpu" or self.tracks_gradient(x):
+        if not self._is_cpu or self.tracks_gradient(x):
             return None
         if x.dtype == torch.bfloat16 or (x.dtype.is_floating_point and x.itemsize == 1):
             return _AsFloat32(x.detach())
         return x.numpy(force=True)
 
     def freeze(self, x: Native) -> Native:
-        if self.is_traced(x) or not x.is_inference():
+        if torch.compiler.is_compiling() or not x.is_inference():
             return x
         with torch.inference_mode(False):  # Autograd would refuse to save it for a backward pass.
             return x.clone()
@@ -157,7 +161,7 @@ class TorchBackend(Backend):
     def guard(self, cells: int = 0, caller: Backend | None = None) -> AbstractContextManager[Any]:
         if torch.compiler.is_compiling():  # Traced work runs in float64, which needs no guard.
             return nullcontext()
-        return FULL_PRECISION.held(self.device) if self.device.type == "cpu" else self._on_gpu()
+        return FULL_PRECISION.held(self.device) if self._is_cpu else self._on_gpu()
 
     @contextmanager
     def _on_gpu(self) -> Iterator[None]:
@@ -205,9 +209,10 @@ class TorchBackend(Backend):
         return super().scatter_product(axes, cells, weigh, once)
 
     def register_container(self, cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and cls not in _registered:
             with _registering:
                 torch_private.register_pytree(cls, flatten, unflatten)
+                _registered.add(cls)
 
     def shifted(self, block: Native, origin: Native) -> Native:
         if block.dtype in (torch.float16, torch.bfloat16, torch.float32):

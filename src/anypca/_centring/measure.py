@@ -13,7 +13,7 @@ from anypca._accuracy import RUN
 from anypca._backends import Array, DType, as_row
 from anypca._centring.statistics import Statistics, move, plus_outer
 from anypca._data.base import ROWS, Block, Source, Walk, accumulate
-from anypca._data.cells import cast, filled, mapped, shifted, weighted
+from anypca._data.cells import cast, mapped, shifted, weighted
 from anypca._data.faults import magnitudes, power_of_two
 from anypca._data.memory import Resident
 from anypca._data.sums import add_cross, column_squares, column_sums
@@ -23,6 +23,7 @@ from anypca._ledger import beside, fetched, holder_for, on, same_float
 _MAX_SWEEPS = 8
 #: Squares alone, summed in a wider float than the data's, can spare three digits for the offset.
 _FAR_ORIGIN = 1e3
+_SPARSE_SAMPLE = 256
 #: The share of its spread by which a column's origin is moved: far above an ulp of any run's sum.
 _JITTER = 0.03
 
@@ -97,7 +98,14 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
         source.shape,
     )
     if source.nonzeros is not None:
-        return backend.full((width,), 0.0, dtype)
+        origin = backend.full((width,), 0.0, dtype)
+        if not request.scatter or unit is not None or rows <= 8 * _SPARSE_SAMPLE:
+            return origin
+        # A column whose mean exceeds its spread would cost a second product.
+        sample = cast(backend, source.data.rows(0, _SPARSE_SAMPLE), dtype)
+        sums = column_sums(backend, backend.full((_SPARSE_SAMPLE,), 1.0, dtype), sample)
+        mean = sums / _SPARSE_SAMPLE
+        return xp.where(3 * sums * mean > column_squares(backend, sample), mean, origin)
     step = 1
     if not source.traced:
         # With 2√n rows in the sample, one outlier cannot pull the origin too far.
@@ -148,7 +156,7 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
             terms: tuple[Array, ...] = ()
             if request.gaps:
                 gaps = cast(backend, mapped(backend, data, xp.isnan), dtype)
-                data = filled(backend, data, xp.zeros_like(origin))
+                data = mapped(backend, data, backend.without_nan)
                 terms = (column_sums(backend, weights, gaps),)
                 if linked:
                     seen = (1 - gaps) * weights[:, None]

@@ -12,6 +12,7 @@ from anypca._data.weights import Count
 
 #: Memory for the partial results of all threads. Past it, BLAS's own threads share one result.
 _RESULT_BUDGET = 48 * MB
+_WIDE = 700
 #: Operations that make a thread worth waking.
 _WORK_PER_THREAD = 3e7
 #: So few cells are one block on any device.
@@ -58,7 +59,10 @@ class Resident(Source):
         if work < 2 * _WORK_PER_THREAD:
             return 1
         workers = min(self.backend.threads.workers(), int(work / _WORK_PER_THREAD))
-        return workers if 12 * walk.result_cells * workers <= _RESULT_BUDGET else 0
+        fitting = _RESULT_BUDGET // (12 * walk.result_cells + 1)
+        # Only a wide cross product keeps BLAS's own threads busier than a part of the cores.
+        by_blas = walk.result_cells >= _WIDE**2 and 2 * fitting <= workers
+        return 0 if by_blas or not fitting else min(workers, fitting)
 
     def share_out(
         self, visit: Visit, runs: Sequence[Iterable[Block]], walk: Walk, blas: bool

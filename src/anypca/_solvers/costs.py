@@ -15,6 +15,8 @@ BLOCKS = (4, 8, 16, 32, 64, 128)
 
 #: Krylov steps before the first pair converges, in float32 and float64, and vectors for each pair.
 _FIRST_STEPS, _VECTORS_PER_PAIR = (5, 9), 3
+#: Further steps on white noise, over the cube root of the size.
+_NOISE_STEPS = (2.3, 3.3)
 #: Small calls in a Krylov step, and in a pass over the data.
 _STEP_CALLS, _PASS_CALLS = 50, 35
 #: Reads of memory for a cell that is changed, one in a pair of thin products, and one in a matrix.
@@ -61,6 +63,10 @@ class Operator(NamedTuple):
     def steps(self, count: float, block: int) -> float:
         """Krylov steps on a spectrum that decays as real data does."""
         return _FIRST_STEPS[self.double] + (_VECTORS_PER_PAIR * count + 4) / block
+
+    def steps_on_noise(self, count: float, block: int) -> float:
+        """Krylov steps at the edge of white noise, whose gaps shrink as the size to the -2/3."""
+        return float(self.steps(count, block) + _NOISE_STEPS[self.double] * self.size ** (1 / 3))
 
     def krylov_cost(self, count: float, block: int) -> float:
         steps = self.steps(count, block)

@@ -13,6 +13,7 @@ from anypca._at_zero import safe_inverse
 from anypca._backends import Array, Backend
 from anypca._centring.operator import Centred
 from anypca._data.base import Block, Walk, accumulate
+from anypca._data.cells import shifted
 from anypca._ledger import on
 from anypca._options import Options
 from anypca._solvers.eigenpairs import Eigenpairs, of_iteration
@@ -21,6 +22,8 @@ MAX_ITERATIONS = 500
 DEFAULT_TOL = 1e-4
 #: The most variance that the components may give a column, beside that of its observed cells.
 MAX_INFLATION = 2.0
+#: A leap needs a rate of convergence under this, and steady to that share of what it lacks of 1.
+_SLOWEST, _STEADY = 0.98, 0.15
 
 
 class Factors(NamedTuple):
@@ -40,9 +43,12 @@ def posterior(
 ) -> tuple[Array, Array]:
     """Return the mean and covariance of each row's scores. Unseen cells must be 0."""
     xp, count = backend.xp, loadings.shape[0]
-    information = xp.reshape(seen @ _outer_rows(backend, loadings.T), (-1, count, count))
-    inverse = backend.inverse_stack(information + noise * backend.eye(count, loadings.dtype))
-    return xp.sum(inverse * (deviating @ loadings.T)[:, None, :], axis=2), noise * inverse
+    # Products are transposed so that rows are last in memory, as loops over k would be short.
+    information = _outer_rows(backend, loadings.T).T @ seen.T
+    information = xp.reshape(information, (count, count, -1))
+    information += (noise * backend.eye(count, loadings.dtype))[..., None]
+    inverse = backend.inverse_stack(xp.permute_dims(information, (2, 0, 1)))
+    return xp.sum(inverse * (loadings @ deviating.T).T[:, None, :], axis=2), noise * inverse
 
 
 def runs(backend: Backend, rows: int, count: int) -> list[slice]:
@@ -72,10 +78,14 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
         max(centred.ledger.total(start.leftover) / (width - count), floor),
     )
     tol = DEFAULT_TOL if options.tol is None else options.tol
+    changes: list[float] = []
+    previous = factors
     for _ in range(MAX_ITERATIONS):
+        if rate := _steady_rate(changes):
+            factors, changes = _leapt(previous, factors, rate), []
         previous = factors
         factors, spread = _step(centred, factors, floor)
-        change = _change(backend, previous, factors, floor)
+        changes.append(change := _change(backend, previous, factors, floor))
         if change <= tol:
             break
     sizes, axes = backend.svd(factors.loadings)
@@ -105,6 +115,21 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
     return pairs, mean, change <= tol
 
 
+def _steady_rate(changes: list[float]) -> float:
+    """Return the factor by which the last three steps have shrunk, or 0 if it is not steady."""
+    if len(changes) < 3:
+        return 0.0
+    before, rate = changes[-2] / changes[-3], changes[-1] / changes[-2]
+    return rate if rate < _SLOWEST and abs(rate - before) < _STEADY * (1 - rate) else 0.0
+
+
+def _leapt(old: Factors, new: Factors, rate: float) -> Factors:
+    """Return where steps that go on shrinking at this rate would end (Aitken)."""
+    ahead = rate / (1 - rate)
+    loadings, mean = (b + ahead * (b - a) for a, b in zip(old[:2], new[:2], strict=True))
+    return Factors(loadings, mean, max(new.noise + ahead * (new.noise - old.noise), new.noise / 2))
+
+
 def _change(backend: Backend, old: Factors, new: Factors, floor: float) -> float:
     """Return the largest relative change of the model's covariance along one of its axes."""
     xp = backend.xp
@@ -125,26 +150,29 @@ def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, fl
     )
     (count, width), root = factors.loadings.shape, math.sqrt(total)
 
+    # Cells are measured from the present means, in two steps so that a large one costs no digits.
+    (origin, rest, _), factor = centring.shift("dense"), centring.factor * root
+    assert origin is not None
+    rest = rest + factors.mean * safe_inverse(xp, factor)
+
     def terms(block: Block) -> tuple[Array, ...]:
-        cells = centring.explicit(block._replace(weights=None)) * root
-        observed, shares = (
-            backend.cast(~xp.isnan(block.data), backend.wide),
-            block.row_weights(backend, backend.wide) / total,
-        )
-        sums = None
-        for run in runs(backend, cells.shape[0], count):
-            seen, share = observed[run, :], shares[run]
-            deviating = (cells[run, :] - factors.mean) * seen
+        sums, shares = None, block.row_weights(backend, backend.wide) / total
+        for run in runs(backend, block.data.shape[0], count):
+            cells = shifted(backend, block.data[run, :], origin, centring.unit)
+            seen, share = backend.cast(cells == cells, backend.wide), shares[run]
+            deviating = backend.without_nan(cells)
+            deviating -= seen * rest
+            deviating *= factor
             scores, covariances = posterior(
                 backend, deviating, seen, factors.loadings, factors.noise
             )
             seconds = _outer_rows(backend, scores) + xp.reshape(covariances, (-1, count * count))
             moments = xp.concat([seconds, scores], axis=1) * share[:, None]
-            misfit = (deviating - scores @ factors.loadings) * seen
+            misfit = scores @ factors.loadings
+            misfit *= seen
+            misfit -= deviating
             tally = seen @ xp.ones_like(factors.mean)
-            misfits = (
-                (misfit * misfit) @ xp.ones_like(factors.mean) / xp.where(tally > 0, tally, 1.0)
-            )
+            misfits = backend.dots(misfit, misfit, -1) / xp.where(tally > 0, tally, 1.0)
             parts = (
                 seen.T @ moments,
                 xp.sum(moments, axis=0),

@@ -70,6 +70,12 @@ class InPlaceCrossSum(CrossSum):
         return self.sum
 
 
+@functools.cache
+def _halves() -> Native:
+    """Return every float16 as a float32, in the order of their bits."""
+    return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
+
+
 def _split(rows: Native, parts: int) -> list[Native]:
     length = max(1, rows.shape[0])
     step = -(-length // parts)
@@ -143,6 +149,8 @@ class NumPyBackend(Backend):
         return _quiet_and_limited(caller.thread_cap() if caller else None)
 
     def shifted(self, block: Native, origin: Native) -> Native:
+        if block.dtype == np.float16:
+            block = self.cast(block, self.xp.float32)
         if (
             block.ndim == origin.ndim + 1 == 2
             and block.size > _MANY_CELLS
@@ -155,6 +163,18 @@ class NumPyBackend(Backend):
                 flat = np.subtract(joined, np.tile(origin, repeats), dtype=origin.dtype)
                 return flat.reshape(block.shape)
         return self.xp.subtract(block, as_row(origin), dtype=origin.dtype)
+
+    def without_nan(self, x: Native) -> Native:
+        above = np.fmax(x, 0)  # A choice for each cell would be four times slower.
+        above += np.fmin(x, 0)
+        return above
+
+    def cast(self, x: Native, dtype: DType) -> Native:
+        if x.dtype == dtype:
+            return x
+        if x.size > _MANY_CELLS and (x.dtype, dtype) == (np.float16, np.float32):
+            return _halves().take(x.view(np.uint16), mode="wrap")  # Twice as fast as converting.
+        return x.astype(dtype)
 
     def dots(self, left: Native, right: Native, axis: int) -> Native:
         return np.einsum("...j,...j->..." if axis == -1 else "...ij,...ij->...j", left, right)

@@ -18,6 +18,7 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 from anypca._backends.base import R, T, Threads
+from anypca._backends.cpu import own_limit
 
 _RETRY_SECONDS = 0.02
 
@@ -41,7 +42,7 @@ class Cores(Threads):
 
     @cached_property
     def _libraries(self) -> list[Any]:
-        # Other builds limit threads per caller, so they are left to thread themselves.
+        # These have one limit for the process. For the others, see `own_limit`.
         return list(ThreadpoolController().select(threading_layer="pthreads").lib_controllers)
 
     @cached_property
@@ -51,7 +52,8 @@ class Cores(Threads):
     @cached_property
     def kernels(self) -> str | None:
         """The processor family that OpenBLAS chose its code for."""
-        return getattr(self._libraries[0], "architecture", None) if self._libraries else None
+        found = ThreadpoolController().select(internal_api="openblas").lib_controllers
+        return str(found[0].architecture) if found else None
 
     def _reset(self) -> None:
         # A forked child has none of the threads that held the lock, the limit or the pool.
@@ -73,7 +75,9 @@ class Cores(Threads):
             found = {library: library.num_threads for library in self._libraries}
             lowered = self._set({library: 1 for library, threads in found.items() if threads > 1})
             self._owed |= {library: found[library] for library in lowered}
-            self._workers = min(found.values()) if len(lowered) == len(found) > 0 else 1
+            self._workers = (
+                min(found.values(), default=sys.maxsize) if len(lowered) == len(found) else 1
+            )
         elif not limited and self._owed:
             # Any count but 1 was set by someone else meanwhile, and stands.
             due = {each: threads for each, threads in self._owed.items() if each.num_threads == 1}
@@ -107,13 +111,20 @@ class Cores(Threads):
     @contextmanager
     def claimed(self, cap: int | None = None) -> Iterator[None]:
         """Hold BLAS at one thread, and our own use of the cores to a `cap`."""
-        token = _cap.set(min(cap or sys.maxsize, _cap.get()))
+        is_outermost = not (self._libraries or _cap.get() < sys.maxsize)
+        allowed = own_limit.allowed() if is_outermost else _cap.get()
+        token = _cap.set(min(cap or allowed, allowed))
         self._count(1)
         try:
-            yield
+            with self._own(1):
+                yield
         finally:
             self._count(-1)
             _cap.reset(token)
+
+    def _own(self, threads: int) -> AbstractContextManager[Any]:
+        unknown = self._libraries or threads == sys.maxsize
+        return nullcontext() if unknown else own_limit.limited_to(threads)
 
     def _count(self, holders: int) -> None:
         with self._lock:
@@ -126,7 +137,8 @@ class Cores(Threads):
             self._lifters.append(cap)
             self._apply()
         try:
-            yield
+            with self._own(cap):
+                yield
         finally:
             with self._lock:
                 self._lifters.remove(cap)
@@ -137,17 +149,19 @@ class Cores(Threads):
 
     def workers(self) -> int:
         """Return the threads that BLAS had before the limit, so that a user's cap is honoured."""
-        free = self._limited and self._level == 1 and not _sharing.get()
-        return min(self._workers, _cap.get()) if free else 1
+        free = self._limited and not _sharing.get() and (self._level == 1 or not self._libraries)
+        workers = min(self._workers, _cap.get())
+        return workers if free and workers < sys.maxsize else 1
 
     def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Divide the shares among this thread and as many of the pool's as there are cores."""
 
         def run(start: int) -> list[R]:
             results = []
-            for share in shares[start : start + step]:
-                self.stop_if_abandoned()
-                results.append(function(share))
+            with self._own(1) if start else nullcontext():
+                for share in shares[start : start + step]:
+                    self.stop_if_abandoned()
+                    results.append(function(share))
             return results
 
         step = -(-len(shares) // self.workers())
