@@ -30,7 +30,7 @@ def install(session, *groups):
 def pytest(session, *arguments):
     # Idle BLAS threads spin against the other workers. Tests of threads ask for `two_threads`.
     threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-    workers = ["-n", "auto", "--maxprocesses", "4"]
+    workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
     session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=threads)
 
 
@@ -62,7 +62,7 @@ def backend(session, name):
     """Run the suite on one backend, and fail if that is missing."""
     groups, names = BACKENDS[name]
     install(session, "test", *groups)
-    pytest(session, *(f"--backend={each}" for each in names))
+    pytest(session, "--thorough", *(f"--backend={each}" for each in names))
 
 
 @nox.session

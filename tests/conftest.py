@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,9 +17,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=NAMES, help="default: all")
     parser.addoption("--examples", type=int, help="random cases per property; default: 40 fixed")
+    parser.addoption("--thorough", action="store_true", help="run all cases of the slow tests")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sampled(n): run one case in n, unless --thorough")
     config.addinivalue_line("markers", "only(*families): run on these array libraries only")
     for name in config.getoption("backend") or ():
         try:
@@ -32,16 +35,34 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("xp", NAMES, indirect=True)
 
 
+def backend_name(item):
+    return getattr(getattr(item, "callspec", None), "params", {}).get("xp", "numpy")
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("backend") or NAMES
 
     def wanted(item):
-        name = getattr(getattr(item, "callspec", None), "params", {}).get("xp", "numpy")
-        only = item.get_closest_marker("only")
+        name, only = backend_name(item), item.get_closest_marker("only")
         known_as = {family(name), {"torch": "torch-cpu", "cupy": "cupy-gpu"}.get(name, name)}
         return name in chosen and (only is None or bool(known_as & set(only.args)))
 
     items[:] = filter(wanted, items)
+    if not config.getoption("thorough"):
+        items[:] = sampled(items)
+
+
+def sampled(items):
+    """Keep a fixed, scattered share of each slow test's cases, and all those of a real GPU."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and backend_name(item) not in GPU:
+            cases[item.function].append(item)
+    dropped = set()
+    for group in cases.values():
+        group.sort(key=lambda item: (backend_name(item), zlib.crc32(item.name.encode())))
+        dropped |= {*group} - {*group[:: group[0].get_closest_marker("sampled").args[0]]}
+    return [item for item in items if item not in dropped]
 
 
 def pytest_terminal_summary(terminalreporter):

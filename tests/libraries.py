@@ -95,6 +95,8 @@ def _jax(name):
 
 def _cupy(name):
     if name in SIMULATED and not importlib.util.find_spec("cupy"):
+        if importlib.util.find_spec("anndata"):  # It would take the stand-in for the whole of CuPy.
+            importlib.import_module("anndata")
         importlib.import_module("stand_ins.cupy_like").install()
     cupy = importlib.import_module("cupy")
     if hasattr(cupy, "__file__") == (name in SIMULATED):

@@ -30,6 +30,7 @@ HARD = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("case", HARD)
 def test_promise(xp, dtype, solver, case):
@@ -52,6 +53,7 @@ def test_centring_and_scaling(xp, dtype, solver, center, scale):
     assert xp.numpy(model.scale)[3] == 1
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("scale", [False, True])
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("exponent", [-0.66, 0.5, 0.9])
@@ -93,6 +95,7 @@ def test_tall_data_is_read_once(xp, monkeypatch):
     assert anypca.fit(xp(decaying(20_000, 64), "float32"), 5).report.passes == 1
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("shape", [(40_000, 200), (3000, 900), (700, 12_000)])
 @pytest.mark.only("numpy", "torch", "cupy")
 @pytest.mark.usefixtures("two_threads")

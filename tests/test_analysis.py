@@ -206,3 +206,14 @@ def test_parallel_analysis_takes_one_noise_in_twenty_for_a_factor(scale, monkeyp
         for seed in range(400)
     ]
     assert 0.02 * scale <= np.mean(np.array(counts) > 0) < 0.08
+
+
+def test_uncentred_shares_sum_to_one_under_unequal_weights():
+    model = anypca.fit(normal(9, 3) + 10, center=False, sample_weight=[1, 1] + [0.01] * 7)
+    assert_allclose(model.cos2().sum(axis=1), 1)
+
+
+def test_contributions_take_weights_of_all_row_axes():
+    X, weights = normal(6, 10, 5), np.arange(60).reshape(6, 10) % 3
+    model = anypca.fit(X.reshape(60, 5), 2, sample_weight=weights.ravel())
+    assert_allclose(model.contributions(X, weights).sum(axis=(0, 1)), 100)

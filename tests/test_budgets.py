@@ -133,6 +133,7 @@ def test_a_wide_product_is_one_triangle_and_holds_nothing_larger_than_its_block(
     assert bill.largest <= x.nbytes
 
 
+@pytest.mark.sampled(2)
 def test_half_precision_reaches_the_tensor_cores_and_is_not_widened_whole(xp, monkeypatch):
     tune(xp, monkeypatch, scaled_down=True)
     X = rows(40_000, 512).astype("float16")
@@ -145,6 +146,7 @@ def test_half_precision_reaches_the_tensor_cores_and_is_not_widened_whole(xp, mo
     assert_promise(model, X, xp)
 
 
+@pytest.mark.sampled(2)
 def test_very_sparse_data_is_never_made_dense(xp):
     X = scipy.sparse.random_array((2000, 100_000), density=1e-4, dtype="float32", rng=0)
     bill = cost_of(anypca.fit, xp.convert_sparse(X.multiply(rows(2000, 1)).tocsr()), 10)
@@ -169,6 +171,7 @@ def test_wide_and_deficient_stacks_take_no_call_for_each_matrix(xp, shape):
     assert_promise(one_of(model, 7), X[7], xp)
 
 
+@pytest.mark.sampled(4)
 def test_a_steep_spectrum_stays_in_float32_where_float64_is_dear(xp, monkeypatch):
     tune(xp, monkeypatch, "consumer")
     X = rows(6000, 2048) + 0.7 * normal(6000, 1).astype("float32")

@@ -63,6 +63,19 @@ def test_exact_with_null_components(xp, name):
 
 
 @pytest.mark.only("torch-cpu", "torch-cuda")
+@pytest.mark.parametrize(("dead", "count"), [(1, 3), (1, 4), (2, 2), (2, 4)])
+def test_null_variances_grow_at_the_second_order(xp, dead, count):
+    def variances(x):
+        model, every = anypca.fit(x, count), anypca.fit(x, whiten="zca", eps=0.5)
+        totals = (model.explained_variance.sum(), model.explained_variance_ratio.sum())
+        cut = (every.truncate(kept).covariance() for kept in (1, 4 - dead))
+        return model.covariance(), model.noise_variance, *totals, every.transform(x + 1), *cut
+
+    check_two_orders(variances, xp(normal(9, 4) * (np.arange(4) >= dead)))
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("shape", [(9, 4), (5, 8), (2, 6, 4)])
 @pytest.mark.parametrize("solver", ["covariance", "gram", "krylov", "svd"])
 @pytest.mark.parametrize(
@@ -231,6 +244,7 @@ def test_with_inductor(xp):
     assert_allclose([xp.numpy(value), slope], expected[:2], rtol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.only("jax")
 @pytest.mark.parametrize("wrap", ["eager", "jit", "vmap"])
 def test_under_jax_transforms(xp, wrap):

@@ -310,3 +310,18 @@ def test_randomized_variances_are_those_of_the_scores(dtype, power):
     pca = PCA(50, svd_solver="randomized", iterated_power=power).fit(X)
     tol = 1e-5 if dtype == "float32" else 1e-12
     assert_allclose(np.cov(pca.transform(X).T), np.diag(pca.explained_variance_), atol=tol)
+
+
+def test_a_solver_that_cannot_go_on_is_refused_before_the_fit_is_lost():
+    X = decaying(20, 4)
+    pca = anypca.PCA(2, svd_solver="svd").fit(X)
+    with pytest.raises(ValueError, match="solver='svd'"):
+        pca.partial_fit(X)
+    assert_allclose(pca.transform(X), anypca.fit(X, 2).transform(X))
+
+
+def test_attributes_that_were_read_follow_a_later_edit():
+    pca = anypca.PCA(3).fit(decaying(20, 4))
+    assert pca.n_components_ == len(pca.explained_variance_ratio_) == 3
+    pca.components_ = pca.components_[:2]
+    assert pca.n_components_ == len(pca.explained_variance_ratio_) == 2

@@ -16,6 +16,7 @@ def projector(x, count=2):
     return axes.mT @ axes
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("shape", [(9, 4), (5, 8), (2, 6, 4)])
 @pytest.mark.parametrize(
     "options",
@@ -41,6 +42,7 @@ def test_gradcheck(xp, shape, options):
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("center", [True, False])
 @pytest.mark.parametrize("scale", [True, False])
 def test_gradcheck_with_weights_and_gaps(xp, center, scale):
@@ -55,6 +57,7 @@ def test_gradcheck_with_weights_and_gaps(xp, center, scale):
     assert torch.autograd.gradcheck(scores, xp(normal(12, 4)).requires_grad_())
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "X",
     [
@@ -161,6 +164,7 @@ def test_full_graph_compile(xp):
     torch.testing.assert_close(compiled(x), model.transform(x))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("tracked", [False, True])
 def test_compiles_for_changing_batch_sizes(xp, tracked):

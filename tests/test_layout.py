@@ -28,6 +28,7 @@ LAYERS = [
         "_backends",
         "_ledger",
         "_at_zero",
+        "_roots",
         "_data",
     ),
     *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume"),
@@ -125,6 +126,7 @@ def test_import_loads_no_framework():
     assert not set(loaded.split()) & {"sklearn", "torch", "jax", "dask", "matplotlib", "pandas"}
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("width", [5, 100, 800])
 @pytest.mark.usefixtures("two_threads")
 def test_primitives_match_their_standard_versions(xp, width):

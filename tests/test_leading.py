@@ -23,6 +23,7 @@ def one_hot_variances(sizes, value):
     return np.linalg.eigvalsh(scatter)[::-1] * value**2 / (sizes.sum() - 1)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.only("numpy", "torch-sim", "torch-cuda", "cupy")
 @pytest.mark.parametrize(("seed", "count"), [(0, 3), (1, 1), (2, 12)])
 @pytest.mark.usefixtures("two_threads")
@@ -44,6 +45,7 @@ SPECTRA = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.only("numpy", "torch-sim", "torch-cuda", "cupy")
 @pytest.mark.parametrize("solver", ["krylov", "covariance", "gram"])
 @pytest.mark.parametrize("count", [1, 4, 12])

@@ -56,6 +56,7 @@ def test_scores_that_float16_cannot_hold_are_refused(xp, rows):
     assert_allclose(np.abs(model.transform(X, out=out)), 90_000, rtol=1e-5)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("rows", [1, 300, 30_000])
 @pytest.mark.parametrize(("scale", "whiten"), [(False, False), (True, True), (True, "zca")])
 @pytest.mark.parametrize("offset", [0, 1e3])

@@ -116,6 +116,7 @@ def test_a_stream_forgets_no_direction(xp):
     assert_allclose(xp.numpy(model.explained_variance), [400 / 101], rtol=1e-6)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.only("numpy", "torch", "cupy")
 def test_very_wide_data_is_a_small_problem(xp):
     X = xp(normal(100, 200_000), "float32")

@@ -143,6 +143,7 @@ def test_near_ties_at_and_across_the_cut(xp, for_all):
     for_all(check)
 
 
+@pytest.mark.sampled(2)
 def test_junk_under_zero_weights(xp, for_all):
     def check(draw):
         X, rng = matrix(draw, xp), np.random.default_rng(draw(st.integers(0, 1000)))

@@ -87,11 +87,22 @@ def test_a_large_matrix_is_not_densified():
     assert_allclose(np.cov(scores.T), np.diag(model.explained_variance), atol=1e-9)
 
 
-def test_krylov_is_not_given_up_on_a_flat_floor():
-    rng = np.random.default_rng(0)
-    rates = rng.lognormal(-2.7, 1, 2000) * rng.lognormal(-0.25, 0.7, (12, 2000))
-    X = scipy.sparse.csr_array(np.log1p(rng.poisson(rates[np.arange(8000) % 12]), dtype="float32"))
-    assert anypca.fit(X, 50).report.solver == "krylov"
+@pytest.mark.parametrize(("budget", "goes_on"), [(3.6e11, True), (1e11, False)])
+def test_krylov_outlasts_a_flat_floor_unless_a_direct_solver_is_cheaper(budget, goes_on):
+    """These errors are those of 50 components of single-cell counts, which converge at step 25."""
+    from anypca._backends import HOST
+    from anypca._solvers.costs import Operator
+    from anypca._solvers.schedule import Schedule
+
+    errors = {9: 2600, 10: 1800, 11: 1400, 13: 1200, 15: 600, 18: 250, 22: 11}
+    schedule, verdicts = (
+        Schedule(Operator(2000, 2.2e9, 1.9e8, False, HOST.costs), 16, budget, 50),
+        [],
+    )
+    for step in range(1, 23):
+        schedule.is_due(16 * step, 50)
+        verdicts += [schedule.record(errors[step], 16 * step, 50)] if step in errors else []
+    assert all(verdicts) == goes_on
 
 
 def test_a_nearly_full_column_costs_no_second_product():

@@ -34,6 +34,7 @@ def test_equals_separate_fits(xp):
     )
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("shape", [(70, 196, 64), (5, 14, 64, 196)])
 @pytest.mark.usefixtures("two_threads")
 def test_a_large_stack_is_fitted_in_pieces(xp, dtype, shape):

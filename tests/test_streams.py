@@ -151,6 +151,7 @@ def test_out_must_fit():
         model.transform(normal(9, 4), out=np.zeros((9, 2), int))
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("solver", ["auto", "gram", "krylov"])
 def test_host_data_is_sent_to_a_chosen_device(xp, solver):
     X, like = decaying(300, 40), xp([0.0])

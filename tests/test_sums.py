@@ -21,6 +21,7 @@ ROUTES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(("rows", "scale"), [(1_000_000, False), (60_000, True)])
@@ -51,6 +52,7 @@ def test_a_contrast_of_many_equal_columns(xp, seed):
     assert_promise(anypca.fit(xp(X), 2, solver="covariance"), distinct, xp, repeats=repeats)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("solver", ["gram", "krylov"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_equal_columns(xp, kind, solver):
@@ -67,6 +69,7 @@ def test_sparse_rows(xp, dtype, route):
     assert_promise(model, distinct, xp, repeats=repeats, one_pass=route == "moments")
 
 
+@pytest.mark.sampled(2)
 def test_sparse_classes_of_falling_size(xp):
     sizes = (1e6 / 8.58 / np.arange(1, 3001)).astype(int)
     model = anypca.fit(xp.convert_sparse(sparse_one_hot(sizes, 0.7)), 10, solver="krylov")

@@ -54,7 +54,7 @@ INPUTS = {
     "table": of(pd.DataFrame),
     "column of lists": of(lambda X: pa.array(X.tolist())),
     "DataArray": of(
-        lambda X: xr.DataArray(X.T, dims=("x", "time")), partial(anypca.fit, feature_axes="x")
+        lambda X: xr.DataArray(X, dims=("time", "x")), partial(anypca.fit, feature_axes="x")
     ),
     "sparse": of(scipy.sparse.csr_array),
     "sparse columns": of(lambda X: pd.DataFrame(X).astype(pd.SparseDtype(float, 0))),

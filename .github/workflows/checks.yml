@@ -18,7 +18,7 @@ jobs:
         session: [lint, types, bare, lowest, dask, interop, examples, tests]
         python: ["3.11"]
         include:
-          - { session: tests, python: "3.13" }
+          - { session: tests, python: "3.14", options: --thorough }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -26,4 +26,4 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
       - run: pip install nox
-      - run: nox --session ${{ matrix.session }}
+      - run: nox --session ${{ matrix.session }} -- ${{ matrix.options }}

@@ -19,6 +19,7 @@ from anypca._data.live import Live
 from anypca._data.weights import count_of
 from anypca._ledger import as_float
 from anypca._options import Options
+from anypca._roots import root_change, spoilt_third
 from anypca._solvers.solution import Solution
 
 #: A row of weight 0 still has a derivative for that weight, up to so many deviations from the mean.
@@ -39,7 +40,9 @@ def with_derivatives(
         weights = destination.adopt(source.weights, source.backend)
     varying = {name: array for name, array in arrays.items() if name != "leftover_dof"}
     root = deviations[..., None] * destination.eye(deviations.shape[-1], deviations.dtype)
-    varying |= {"basis": arrays["components"], "root": root}
+    size = deviations.shape[-1] + 1
+    growth = destination.full((*deviations.shape[:-1], size, size), 0.0, deviations.dtype)
+    varying |= {"basis": arrays["components"], "root": root, "growth": growth}
     roots = source.facts.layout and source.facts.layout.roots
     rule = functools.partial(
         _increments, solution, source.backend, options, roots, destination, deviations.dtype
@@ -62,13 +65,16 @@ def _increments(
     # A second derivative is taken outside any guard, where only the widest float is safe.
     dtype = destination.wide if order > 1 or solution.dtype == solved_on.wide else result_dtype
     point = _Point(solution, solved_on, destination, dtype, result_dtype)
-    only_products = options.center and not {"leftover", "column_std"} & set(needed)
+    only_products = options.center and not {"leftover", "column_std", "growth"} & set(needed)
     data = _LiveData(point, options, x, weights, only_products and roots is None)
     if roots is not None:
         data.factor = data.factor * point.here(roots)
     zeros = {"column_mean": point.zero(data.offset)} if "column_mean" in needed else {}
     if "column_std" in needed:
         zeros["column_std"] = point.std * point.zero(data.relative_std())
+    if "growth" in needed and order == 1:  # It is of the second order.
+        size = point.axes.shape[-2] + 1
+        zeros["growth"] = destination.full((*point.axes.shape[:-2], size, size), 0.0, dtype)
     if set(needed) - set(zeros):
         zeros |= _of_eigenpairs(point, data, order, needed)
     return {name: destination.cast(zeros[name], result_dtype) for name in needed}
@@ -113,7 +119,7 @@ class _Point:
         return self.backend.cast(self.sizes > 0, self.dtype)[..., None]
 
     def here(self, constant: Array) -> Array:
-        return as_float(self.backend, constant, self.backend, self.dtype)
+        return as_float(self.backend, constant, self.dtype)
 
     def has_mild_mean(self) -> bool:
         arrays = self.solution.arrays
@@ -264,7 +270,7 @@ def _of_eigenpairs(
             basis = point.normalised(basis) if step + 1 < order else basis
         change = zero(change + change.mT) / 2
     if order > 1:
-        poison = _spoilt_third(xp, change)
+        poison = spoilt_third(xp, change)
         basis, change = basis + poison, change + poison
     if not point.solution.full_rank:  # Null axes only stay orthogonal to the others.
         nulls = point.axes * (1 - point.live)
@@ -274,6 +280,8 @@ def _of_eigenpairs(
 
     if "root" in needed:
         zeros["root"] = root_change(backend, sizes, change, order) * point.unit[..., None]
+    if "growth" in needed and order > 1:
+        zeros["growth"] = _growth(point, data, basis, change)
     if "leftover" in needed:
         left = zero(data.trace()) - xp.linalg.trace(change)[..., None]
         zeros["leftover"] = (_of_root(xp, point.leftover, left) * point.unit)[..., 0]
@@ -291,28 +299,22 @@ def _of_eigenpairs(
     return zeros
 
 
-def root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Array:
-    """Return how the root of ``diag(sizes²)`` moves with this change, whose value is 0.
-
-    Sums of sizes are all that this divides by, so ties do no harm.
-    """
-    per_sum = safe_inverse(backend.xp, sizes[..., None] + sizes[..., None, :])
-    first = change * per_sum
-    return first if order == 1 else first - (first @ first) * per_sum
-
-
-def inverse_root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Array:
-    """Return how the inverse of that root moves, on its support."""
-    inverse = safe_inverse(backend.xp, sizes)
-    step = root_change(backend, sizes, change, order) * inverse[..., None]
-    if order > 1:
-        step = step - step @ step + _spoilt_third(backend.xp, change)
-    return -step * as_row(inverse)
+def _growth(point: _Point, data: _LiveData, basis: Array, change: Array) -> Array:
+    """Return the covariance that null axes gain, and in a last corner that of a null leftover."""
+    backend, xp, within = point.backend, point.backend.xp, 0 * change
+    if not point.solution.full_rank:
+        nulls = basis * (1 - point.live)
+        within = point.zero(data.apply(nulls, order=2) @ nulls.mT)
+    left = point.zero(data.trace()) - xp.linalg.trace(change + within)[..., None]
+    corner = xp.where(point.leftover > 0, 0.0, left)[..., None]
+    return bordered(backend, within, corner)
 
 
-def _spoilt_third(xp: Namespace, change: Array) -> Array:
-    """Return 0 with a third derivative of NaN, as the true one is not known."""
-    return xp.sum(xp.abs(change) ** 2.5, axis=(-2, -1), keepdims=True)
+def bordered(backend: Backend, matrix: Array, corner: Array) -> Array:
+    """Return the block diagonal of a matrix and a 1 x 1 one."""
+    xp, edge = backend.xp, backend.full((*matrix.shape[:-1], 1), 0.0, matrix.dtype)
+    rows = [xp.concat([matrix, edge], axis=-1), xp.concat([edge.mT, corner], axis=-1)]
+    return xp.concat(rows, axis=-2)
 
 
 def _of_root(xp: Namespace, size: Array, change: Array) -> Array:

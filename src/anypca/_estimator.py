@@ -14,13 +14,13 @@ from sklearn.utils.validation import validate_data
 from anypca._backends import backend_of
 from anypca._centring.moments import Moments, moments_of
 from anypca._data.inputs import (
-    as_estimator_reads,
     is_plain_matrix,
     is_reader,
     is_sharded,
     open_input,
     refuse_non_matrix,
 )
+from anypca._data.uses import as_estimator_reads
 from anypca._fit import fit_with, start_of
 from anypca._labels import Names
 from anypca._layout import Layout
@@ -38,6 +38,7 @@ from anypca._options import (
     refuse_newer,
 )
 from anypca._resume import FittedRows, refuse_to_add
+from anypca._solvers.plan import refuse_without_rows
 
 #: "full" asks for the exact answer, which "auto" gives sooner.
 _THEIR_SOLVERS = {"full": "auto", "covariance_eigh": "covariance", "arpack": "krylov"}
@@ -64,7 +65,7 @@ class _Fitted:
 
 
 class _FromModel:
-    """A fitted attribute: one of the model's arrays, or a writable copy made when first read."""
+    """A fitted attribute: one of the model's arrays, writable, and kept if edits of it count."""
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -77,11 +78,10 @@ class _FromModel:
             return self
         model = estimator.model_
         backend, value = backend_of(model.components), getattr(model, self.source)
-        if not backend.tracks_gradient(
-            model.components, ever=True
-        ):  # A copy made under `no_grad` would lose the graph.
-            # An array that can be edited is shared, or a copy would outlive such an edit.
-            estimator.__dict__[self.name] = value = value * 1 if backend.is_frozen else value
+        value = value * 1 if backend.is_frozen else value
+        # A copy made under `no_grad` would lose the graph.
+        if self.name in _EDITABLE and not backend.tracks_gradient(model.components, ever=True):
+            estimator.__dict__[self.name] = value
         return value
 
 
@@ -233,10 +233,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         """Fit the model to the rows of `X`, forgetting earlier ones. `y` is ignored."""
         if len(getattr(X, "shape", ())) > 2 and self.feature_axes is None:
             refuse_non_matrix(X.shape)
-        fitted, layout = (
-            _Fitted(self._options()),
-            Layout.asked(self.feature_axes, self.feature_weight),
-        )
+        fitted = _Fitted(self._options())
+        layout = Layout.asked(self.feature_axes, self.feature_weight)
         is_summed = isinstance(X, Moments) or is_reader(X) or is_sharded(X)
         opened = None if is_summed else open_input(X, layout=layout)
         model, fitted.moments = fit_with(
@@ -264,10 +262,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         array([2.])
         """
         options = self._options()
+        refuse_without_rows(options.solver)
         if not self.__sklearn_is_fitted__():
             layout = Layout.asked(self.feature_axes, self.feature_weight)
             moments = moments_of(X, sample_weight, self.missing, layout=layout)
-            options.count(moments.n_features, moments.n_features)
+            options.count(moments._width, moments._width)
             return self._adopt(_Fitted(options, None, moments), X, moments.n_features)
         moments = self._moments()
         rows = self._checked(X, moments.feature_names, moments._layout)
@@ -395,6 +394,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         scores = self.score_samples(X)
         scores = scores.data if hasattr(scores, "dims") else scores
         backend = backend_of(scores)
+        if 0 in scores.shape:
+            raise ValueError("The mean score of 0 samples is not defined; pass some rows.")
         with backend.guard():
             total = backend.total(backend.cast(backend.detach(scores), backend.wide))
         return total / math.prod(map(int, scores.shape))

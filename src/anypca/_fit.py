@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from anypca import _solvers
-from anypca._backends import Array, Backend, backend_at, backend_of
-from anypca._centring.moments import MAX_SQUARE, Moments, MomentsSource, moments_of, sum_batches
+from anypca._backends import ANY_SIZE, Array, Backend, backend_at, backend_of
+from anypca._centring.moments import Moments, MomentsSource, moments_of, sum_batches
 from anypca._data import as_source
 from anypca._data.base import Source
 from anypca._data.batches import BatchSource, opened_batches
@@ -23,7 +23,9 @@ from anypca._layout import Layout
 from anypca._ledger import as_float
 from anypca._model import PCAModel, assemble, rank
 from anypca._model.arrays import BY_COLUMN
-from anypca._options import NComponents, Options, Whiten
+from anypca._options import MAX_SQUARE, NComponents, Options, Whiten
+from anypca._solvers.plan import refuse_without_rows
+from anypca._solvers.solution import with_fixed_signs
 
 
 def fit(
@@ -171,11 +173,11 @@ def _pipeline(
     if destination.flushes_subnormals and source.dtype != backend.wide:
         refuse_subnormal(solution.arrays["column_std"], options.scale)
     axes, tie = solution.arrays["components"], backend.precision(source.dtype).sign_tie
-    solution.arrays["components"] = rank.with_fixed_signs(backend_of(axes), axes, tie)
+    solution.arrays["components"] = with_fixed_signs(backend_of(axes), axes, tie)
     arrays = solution.arrays
     if destination is not backend or source.dtype != backend.wide or backend.is_remote:
         arrays = {
-            name: as_float(destination, x, backend, source.dtype) for name, x in arrays.items()
+            name: as_float(destination, x, source.dtype, backend) for name, x in arrays.items()
         }
     if live:
         with nullcontext() if destination.same_place(backend) else destination.guard():
@@ -282,9 +284,11 @@ def _fit_stream(
     if needs_rows and iterator is not batches and not is_reader(batches):
         target = None if device is None else backend_at(device)
         backend, destination = target or opened.backend, target or opened.destination
-        with backend.guard(MAX_SQUARE**2, destination):  # The size is not known yet.
+        with backend.guard(ANY_SIZE, destination):
             source = BatchSource(backend, batches, opened, weights, progress)
             return _pipeline(source, options, destination, opened.names, opened.table_library)
-    options.count(width, width)  # Refuse too many components before reading the rest.
+    # What cannot be done is refused before the rest is read.
+    options.count(width, width)
+    refuse_without_rows(options.solver)
     total = sum_batches(itertools.chain([first], stream), options.missing, device, progress)
     return fit_with(total, options)

@@ -40,6 +40,11 @@ class Layout(NamedTuple):
         return None if self.weight is None else np.frombuffer(self.weight)
 
     @property
+    def width(self) -> int:
+        """The number of columns that have a weight, or 0."""
+        return len(self.weight or ()) // 8
+
+    @property
     def kept(self) -> NDArray[np.intp] | None:
         """The columns that have a weight above 0, if any has not."""
         weights = self.weights
@@ -82,6 +87,10 @@ class Layout(NamedTuple):
             and all(labels is None or len(labels) == size for labels, size in sizes)
             and (weights is None or (len(weights) == width and are_weights(weights)))
         )
+
+
+def kept_width(layout: Layout | None, width: int) -> int:
+    return width if layout is None or (kept := layout.kept) is None else len(kept)
 
 
 def are_weights(weights: NDArray[np.float64]) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anypca._backends import HOST, Array, Backend, backend_of
+from anypca._backends import ANY_SIZE, HOST, Array, Backend, backend_of
 
 #: Up to these sizes the host is done with a vector, or a matrix's eigenpairs, before a GPU is.
 SHORT, SMALL = 2**14, 2**16
@@ -74,13 +74,13 @@ def same_float(backend: Backend, owner: Backend, dtype: Any) -> Any:
     return backend.xp.float32 if dtype == owner.xp.float32 else backend.wide
 
 
-def as_float(backend: Backend, x: Array, owner: Backend, dtype: Any) -> Array:
-    """Return `x` on `backend` in a `dtype` of `owner`. It is cast first, which may spare a GPU."""
+def as_float(backend: Backend, x: Array, dtype: Any, owner: Backend | None = None) -> Array:
+    """Return `x` on `backend` in its `dtype` or an `owner`'s. Casting first may spare a GPU."""
     holder = backend_of(x)
-    moved: Array = on(backend, holder.cast(x, same_float(holder, owner, dtype)))
+    moved: Array = on(backend, holder.cast(x, same_float(holder, owner or backend, dtype)))
     return moved
 
 
 def host_guard(backend: Backend) -> AbstractContextManager[Any]:
     """Keep BLAS from waking threads for the small matrices of a GPU's fit."""
-    return HOST.guard(2**31) if backend.is_remote else nullcontext()
+    return HOST.guard(ANY_SIZE) if backend.is_remote else nullcontext()

@@ -11,6 +11,8 @@ NComponents: TypeAlias = int | float | Literal["mle", "threshold", "parallel"] |
 Whiten: TypeAlias = bool | Literal["zca"]
 
 SOLVERS = ("auto", "covariance", "gram", "krylov", "svd", "randomized")
+#: The widest square matrix that is ever formed: 2 GB in float64.
+MAX_SQUARE = 16_384
 _RULES = ("mle", "threshold", "parallel")
 _CHOSEN = (str, bool, np.bool_)
 
@@ -43,6 +45,16 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if not isinstance(value, _CHOSEN) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
+
+
+def refuse_too_wide(width: int) -> None:
+    if width > MAX_SQUARE:
+        raise ValueError(
+            f"One pass over {width} columns needs a {width} x {width} matrix "
+            f"({8 * width**2 / 1e9:.1f} GB); the limit is {MAX_SQUARE} columns. Give fit or "
+            "fit_batches a count of components and data that can be read again: a list of batches, "
+            "a DataLoader, or a memory map, HDF5, zarr or Dask array."
+        )
 
 
 def refuse_newer(version: int, known: int, what: str) -> None:
@@ -78,6 +90,7 @@ class Options:
         check_choice("solver", self.solver, SOLVERS)
         if self.tol is not None and not (isinstance(self.tol, Real) and 0 <= self.tol < math.inf):
             raise ValueError(f"tol must be None or a number from 0 up; got {self.tol!r}.")
+        self.tol = self.tol and float(self.tol)
         check_whole("seed", self.seed)
         self.eps = check_eps(self.eps)
         self.whiten = "zca" if self.whiten == "zca" else bool(self.whiten)

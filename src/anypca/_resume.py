@@ -8,12 +8,13 @@ import math
 from typing import Any, NoReturn
 
 from anypca._backends import HOST, MB, backend_of
-from anypca._centring.moments import MAX_SQUARE, Moments, moments_of
-from anypca._data.inputs import Input
+from anypca._centring.moments import Moments, moments_of
+from anypca._data.opened import Input
 from anypca._data.recall import recaller
 from anypca._data.weights import checked_weights
 from anypca._ledger import beside, on
 from anypca._model import PCAModel
+from anypca._options import MAX_SQUARE
 
 MAX_COPIED = 32 * MB
 _WAY_OUT = "Pass the first rows to partial_fit as well, on a new estimator."
@@ -71,10 +72,8 @@ def _describes(model: PCAModel, moments: Moments) -> bool:
             for name in names
         )
         unit = 1.0 if statistics.unit is None else statistics.unit
-        axes, tol = (
-            axes * (unit / scale),
-            4 * backend.precision(backend.wide).relative + 2e-4 * moments._is_float32,
-        )
+        axes = axes * (unit / scale)
+        tol = 4 * backend.precision(backend.wide).relative + 2e-4 * moments._is_float32
         squares = xp.sum(
             on(backend, beside(statistics.matrix, axes) @ statistics.matrix) * axes, axis=1
         )

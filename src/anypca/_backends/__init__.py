@@ -9,13 +9,15 @@ import array_api_compat
 import numpy as np
 
 from anypca._backends.base import Backend
-from anypca._backends.costs import MB, Costs
+from anypca._backends.costs import ANY_SIZE, LARGE_WIDTH, MB, Costs
 from anypca._backends.cpu.numpy import HOST
 from anypca._backends.place import as_row
 from anypca._backends.types import Array, DType, HostArray, Native
 
 __all__ = [
+    "ANY_SIZE",
     "HOST",
+    "LARGE_WIDTH",
     "MB",
     "Array",
     "Backend",
@@ -74,7 +76,8 @@ def float_bits(like: Any) -> int:
     """Return the size of a floating-point dtype of any library, and 0 for anything else."""
     if hasattr(like, "ndim") and not isinstance(like, type | np.dtype):
         return 0
-    found = re.search(r"\bb?float(16|32|64|\b)", str(like))
+    name = like.name if isinstance(like, np.dtype) else str(like)
+    found = re.search(r"\bb?float(16|32|64|\b)", name)
     return int(found[1] or 64) if found else 0
 
 
@@ -88,8 +91,6 @@ def backend_at(place: Any) -> Backend:
         from anypca._backends import cupy
 
         return cupy.on_device(place.id)
-    if not hasattr(place, "shape"):
-        raise TypeError(
-            f"Expected an array, a torch device or a CuPy device, got {type(place).__name__}."
-        )
+    if not hasattr(place, "shape") or isinstance(place, type | np.dtype):
+        raise TypeError(f"Expected an array, a torch device or a CuPy device, got {place!r:.40}.")
     return backend_of(place)

@@ -3,6 +3,10 @@
 from typing import NamedTuple
 
 MB = 2**20
+#: The cells to guard for where the work may be large and its size is not known.
+ANY_SIZE = 2**31
+#: From this width on, BLAS and LAPACK gain from their own threads on a square matrix.
+LARGE_WIDTH = 700
 
 
 class Costs(NamedTuple):

@@ -32,6 +32,9 @@ class Place:
     def precision(self, dtype: DType) -> Precision:
         return SINGLE if dtype == self.xp.float32 else DOUBLE
 
+    def float_of(self, narrow: bool) -> DType:
+        return self.xp.float32 if narrow else self.wide
+
     def is_floating(self, dtype: DType) -> bool:
         return bool(self.xp.isdtype(dtype, "real floating"))
 
@@ -44,7 +47,7 @@ class Place:
     def working_dtype(self, dtype: DType) -> DType:
         """Return the dtype of a model fitted on data of `dtype`."""
         narrow = self.is_floating(dtype) and self.finfo(dtype).bits <= 32
-        return self.xp.float32 if narrow else self.wide
+        return self.float_of(narrow)
 
     def gives_float32(self, dtype: DType) -> bool:
         """Tell whether data of `dtype` gives a float32 model."""

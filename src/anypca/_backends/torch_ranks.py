@@ -39,7 +39,7 @@ def take_first(x: torch.Tensor, group: Any) -> None:
 
 
 class _Summed(torch.autograd.Function):
-    """A sum over ranks, which is its own adjoint. Its `value` may be known already."""
+    """A sum over ranks, which is its own adjoint. If it `is_known`, `x` holds it already."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, group: Any, is_known: bool) -> torch.Tensor:

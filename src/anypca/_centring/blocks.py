@@ -42,10 +42,8 @@ class BlockCentring:
         ledger, mean, weight = statistics.backend, statistics.mean, statistics.count.weight
         xp, self.backend, self.dtype, self.center = ledger.xp, backend, dtype, center
         self.statistics = replace(statistics, scatter=None, links=None)
-        self.unit, self.factor = (
-            on(backend, statistics.unit),
-            self._sent(factor * xp.ones_like(mean)),
-        )
+        self.unit = on(backend, statistics.unit)
+        self.factor = self._sent(factor * xp.ones_like(mean))
         self.implicit = self.unit is None and not center
         # The digits that this costs are made up, where they matter, only by a wider float.
         if self.unit is None and center and may_read and ledger.wide != xp.float32:
@@ -55,7 +53,7 @@ class BlockCentring:
         self._shifts: dict[str, Shift] = {}
 
     def _sent(self, vector: Array) -> Array:
-        return as_float(self.backend, vector, self.backend, self.dtype)
+        return as_float(self.backend, vector, self.dtype)
 
     def shift(self, way: str) -> Shift:
         """Return the shift for blocks that are "dense" or "sparse", or get "none" beforehand."""
@@ -77,11 +75,9 @@ class BlockCentring:
 
     def parts(self, block: Block, thin: bool = False) -> tuple[Any, Array]:
         """Return data and offset such that ``data - offset`` is the centred block."""
-        backend, columns, sparse = (
-            self.backend,
-            (..., block.columns),
-            isinstance(block.data, Sparse),
-        )
+        backend = self.backend
+        columns = (..., block.columns)
+        sparse = isinstance(block.data, Sparse)
         way = "none" if thin and self.implicit else "sparse" if sparse else "dense"
         origin, offset, fill = self.shift(way)
         if origin is None:

@@ -91,12 +91,10 @@ def _of_piece(source: Resident, request: Request) -> Statistics:
 
 def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Array:
     """Return the mean of a sample of rows, exactly the value itself for a constant column."""
-    backend, xp, dtype, (rows, width) = (
-        source.backend,
-        source.backend.xp,
-        request.dtype,
-        source.shape,
-    )
+    backend = source.backend
+    xp = source.backend.xp
+    dtype = request.dtype
+    (rows, width) = source.shape
     if source.nonzeros is not None:
         origin = backend.full((width,), 0.0, dtype)
         if not request.scatter or unit is not None or rows <= 8 * _SPARSE_SAMPLE:
@@ -149,10 +147,8 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
     def visit(blocks: Iterable[Block]) -> Any:
         totals, cross = None, backend.cross_sum()
         for block in blocks:
-            data, weights = (
-                shifted(backend, block.data, origin, unit),
-                block.row_weights(backend, dtype),
-            )
+            data = shifted(backend, block.data, origin, unit)
+            weights = block.row_weights(backend, dtype)
             terms: tuple[Array, ...] = ()
             if request.gaps:
                 gaps = cast(backend, mapped(backend, data, xp.isnan), dtype)

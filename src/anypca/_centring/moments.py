@@ -22,12 +22,10 @@ from anypca._data.memory import DenseSource
 from anypca._data.opened import kept_names, widened
 from anypca._data.weights import Count, refuse_too_few
 from anypca._labels import Names, column_order, from_plain_labels, plain_labels
-from anypca._layout import Layout, from_plain_layout, plain_layout
+from anypca._layout import Layout, from_plain_layout, kept_width, plain_layout
 from anypca._ledger import as_float, beside, on
-from anypca._options import check_choice, refuse_newer
+from anypca._options import check_choice, refuse_newer, refuse_too_wide
 
-#: The widest square matrix that is ever formed: 2 GB in float64.
-MAX_SQUARE = 16_384
 _MAX_WAITING = 256
 _STATE_VERSION = 2
 _SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "low", "high")
@@ -42,16 +40,6 @@ def _small_batch(backend: Backend, width: int) -> int:
 
 def _on(backend: Backend, x: Any) -> Any:
     return tuple(on(backend, part) for part in x) if isinstance(x, tuple) else on(backend, x)
-
-
-def refuse_too_wide(width: int) -> None:
-    if width > MAX_SQUARE:
-        raise ValueError(
-            f"One pass over {width} columns needs a {width} x {width} matrix "
-            f"({8 * width**2 / 1e9:.1f} GB); the limit is {MAX_SQUARE} columns. Give fit or "
-            "fit_batches a count of components and data that can be read again: a list of batches, "
-            "a DataLoader, or a memory map, HDF5, zarr or Dask array."
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,7 +75,7 @@ class Moments:
     _gaps: bool
     _summed: Statistics | None = None
     _waiting: tuple[Array, ...] = ()
-    #: As `Source.grain`; None for that of the dtype of a fit.
+    #: As `Facts.grain`; None for that of the dtype of a fit.
     _grain: Any = None
     #: The sums lack the columns that this gives no weight.
     _layout: Layout | None = None
@@ -217,8 +205,8 @@ class Moments:
 
     def _handed_out(self, x: Array) -> Array:
         destination = self._destination
-        dtype = destination.xp.float32 if self._is_float32 else destination.wide
-        return as_float(destination, x, destination, dtype)
+        dtype = destination.float_of(self._is_float32)
+        return as_float(destination, x, dtype)
 
     def all_reduce(self, group: Any = None) -> "Moments":
         """Return the moments of the rows of all ranks, under `torch.distributed`.
@@ -255,8 +243,7 @@ class Moments:
 
     @property
     def _width(self) -> int:
-        kept = self._layout and self._layout.kept
-        return self.n_features if kept is None else len(kept)
+        return kept_width(self._layout, self.n_features)
 
     def _weighed(self, weight: Any) -> "Moments":
         """Return the moments with this `feature_weight`."""
@@ -321,13 +308,8 @@ class Moments:
         return replace(self, _summed=statistics, _waiting=(), _grain=grain[columns])
 
     def _grains(self) -> Any:
-        backend = self._backend
-        own = self._grain is not None
-        return (
-            self._grain
-            if own
-            else backend.grain(backend.xp.float32 if self._is_float32 else backend.wide)
-        )
+        usual = self._backend.grain(self._backend.float_of(self._is_float32))
+        return usual if self._grain is None else self._grain
 
     def _statistics(self) -> Statistics | None:
         if not self._waiting:
@@ -426,7 +408,7 @@ class MomentsSource(Source):
         count = self.statistics.count if self.statistics else Count(0, 0.0)
         names = kept_names(moments.feature_names, moments._layout)
         facts = Facts(Passes(count=1), names, moments._grains(), layout=moments._layout)
-        dtype = backend.xp.float32 if moments._is_float32 else backend.wide
+        dtype = backend.float_of(moments._is_float32)
         super().__init__(backend, (count.rows, moments._width), dtype, facts, count=count)
         self.cells = moments.n_features**2
 

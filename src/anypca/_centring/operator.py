@@ -34,12 +34,10 @@ class Centred:
         shared: bool,
         iterating: bool,
     ) -> None:
-        ledger, xp, count, present = (
-            source.ledger,
-            source.ledger.xp,
-            statistics.count,
-            statistics.present,
-        )
+        ledger = source.ledger
+        xp = source.ledger.xp
+        count = statistics.count
+        present = statistics.present
         self.source, self.statistics, self.dtype = source, statistics, dtype
         self.backend, self.ledger = source.backend, ledger
         self.center, self.count = bool(options.center), count
@@ -90,7 +88,7 @@ class Centred:
         return BlockCentring(self.backend, *sizes) if made is None else made
 
     def _sent(self, x: Array) -> Array:
-        return as_float(self.backend, x, self.backend, self.dtype)
+        return as_float(self.backend, x, self.dtype)
 
     def finite(self, matrix: Array) -> Array:
         """Put 0 for a matrix with a bad cell, which traced code cannot refuse."""
@@ -151,12 +149,10 @@ class Centred:
 
     def _sparse_cross(self, axis: int) -> Array:
         """Multiply the blocks as they are, and take the mean out of the product."""
-        backend, xp, blocks, weights = (
-            self.backend,
-            self.backend.xp,
-            self.blocks(),
-            self.source.weights,
-        )
+        backend = self.backend
+        xp = self.backend.xp
+        blocks = self.blocks()
+        weights = self.source.weights
         size = self.source.shape[1 - axis]
 
         def rows(block: Block) -> Any:

@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HOST, Backend, HostArray, backend_at, torch_ranks
-from anypca._centring.statistics import Statistics
+from anypca._centring.statistics import VECTORS, Statistics
 from anypca._data.weights import Count
 from anypca._ledger import beside, on
-
-_VECTORS = ("origin", "offset", "squares", "unit", "present", "low", "high")
 
 
 class Ranks:
@@ -43,15 +41,13 @@ class Ranks:
     ) -> tuple[Statistics | None, HostArray]:
         """Return the statistics of all ranks and their coarsest grain, given their `head`s."""
         width = len(grain)
-        vectors = [on(HOST, getattr(own, name, None)) for name in _VECTORS]
+        vectors = [on(HOST, getattr(own, name, None)) for name in VECTORS]
         every = self.gathered([grain, *(np.zeros(width) if x is None else x for x in vectors)])
         parts = [
             Statistics(
                 Count(int(head[0]), float(head[1]), float(head[2])),
                 **{
-                    name: x
-                    for name, x, has in zip(_VECTORS, rows[1:], head[3:], strict=True)
-                    if has
+                    name: x for name, x, has in zip(VECTORS, rows[1:], head[3:], strict=True) if has
                 },
             )
             for head, rows in zip(heads, every, strict=True)
@@ -89,7 +85,7 @@ def failing_together(groups: list[Any]) -> Iterator[None]:
 def head(own: Statistics | None) -> list[float]:
     """Return a rank's count, and which of the vectors it has."""
     count = own.count if own else Count(0, 0.0)
-    return [*count, *(getattr(own, name, None) is not None for name in _VECTORS)]
+    return [*count, *(getattr(own, name, None) is not None for name in VECTORS)]
 
 
 def _about(own: Statistics, total: Statistics) -> tuple[Any, ...]:

@@ -7,6 +7,8 @@ from anypca._backends import Array, Backend, backend_of
 from anypca._data.weights import Count
 from anypca._ledger import beside, fetched, holder_for, ledger_for, on
 
+VECTORS = ("origin", "offset", "squares", "unit", "present", "low", "high")
+
 
 @dataclass(slots=True)
 class Statistics:
@@ -51,11 +53,10 @@ class Statistics:
     def placed(self, backend: Backend) -> "Statistics":
         """Return the statistics with their arrays where a fit on `backend` keeps them."""
         width = self.origin.shape[0]
-        names = ("origin", "offset", "squares", "unit", "present", "low", "high")
-        vectors = fetched(ledger_for(backend, width), *(getattr(self, name) for name in names))
+        vectors = fetched(ledger_for(backend, width), *(getattr(self, name) for name in VECTORS))
         holder = holder_for(backend, (width, width))
         links = self.links and (on(holder, self.links[0]), on(holder, self.links[1]))
-        moved = dict(zip(names, vectors, strict=True))
+        moved = dict(zip(VECTORS, vectors, strict=True))
         return replace(self, **moved, scatter=on(holder, self.scatter), links=links)
 
     def __add__(self, other: "Statistics") -> "Statistics":
@@ -91,18 +92,16 @@ class Statistics:
         )
 
     def take(self, order: Array) -> "Statistics":
-        """Return the statistics of the columns in another order."""
+        """Return the statistics of these columns, in this order."""
 
         def taken(array: Array | None) -> Any:
             for axis in range(0 if array is None else array.ndim):
                 array = backend_of(array).xp.take(array, on(backend_of(array), order), axis=axis)
             return array
 
-        arrays = (self.origin, self.offset, self.squares, self.scatter, self.unit, self.present)
+        arrays = {name: taken(getattr(self, name)) for name in (*VECTORS, "scatter")}
         links = self.links and (taken(self.links[0]), taken(self.links[1]))
-        return Statistics(
-            self.count, *map(taken, arrays), links=links, low=taken(self.low), high=taken(self.high)
-        )  # type: ignore[misc]
+        return replace(self, **arrays, links=links)
 
     def observed(self) -> Array:
         """Return each column's weight of observed cells."""

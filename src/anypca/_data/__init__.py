@@ -6,9 +6,9 @@ from typing import Any
 from anypca._backends import HOST, Backend, backend_of
 from anypca._data.base import Facts, Passes, Source
 from anypca._data.chunked import StoreSource
-from anypca._data.inputs import Input, moved, refuse_non_matrix
+from anypca._data.inputs import moved, refuse_non_matrix
 from anypca._data.memory import resident
-from anypca._data.opened import kept_names
+from anypca._data.opened import Input, kept_names
 from anypca._data.weights import counted
 
 

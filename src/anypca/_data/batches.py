@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,6 @@ from anypca._backends import HOST, Backend, DType, backend_of
 from anypca._data.base import Facts, Passes, Source, add
 from anypca._data.faults import magnitudes
 from anypca._data.inputs import (
-    Input,
     is_sharded,
     moved,
     open_input,
@@ -20,7 +20,7 @@ from anypca._data.inputs import (
     refuse_other_width,
 )
 from anypca._data.memory import Resident, resident
-from anypca._data.opened import kept_names
+from anypca._data.opened import Input, kept_names
 from anypca._data.weights import checked_weights, is_labelled, places_of
 from anypca._labels import Names
 from anypca._layout import Layout
@@ -89,6 +89,8 @@ def opened_batches(
     batches: Iterable[Any], weights: Any, layout: Layout | None, names: Names | None = None
 ) -> Iterator[Batch]:
     """Open the batches that have rows, all with the features of the first."""
+    if isinstance(weights, Number):
+        raise ValueError("For batches, sample_weight needs one weight for each row, not a number.")
     is_grid = len(getattr(weights, "shape", ())) > 1
     if hasattr(weights, "dims") and is_grid:
         raise ValueError("Give each batch its labelled weights: {'X': x, 'sample_weight': w}.")
@@ -148,7 +150,7 @@ class BatchSource(Source):
             grain, weighted = np.maximum(grain, opened.grain), weighted or part is not None
             ones = np.broadcast_to(1.0, opened.shape[:1])
             parts.append(ones if part is None else _checked(HOST, opened, part))
-        dtype: DType = backend.xp.float32 if is_float32 else backend.wide
+        dtype: DType = backend.float_of(is_float32)
         names = kept_names(first.names, first.layout)
         facts = Facts(Passes(progress, 1), names, grain, layout=first.layout)
         weights_of_all = backend.from_numpy(np.concatenate(parts)) if weighted else None

@@ -29,7 +29,7 @@ class StoreSource(Source):
         super().__init__(
             backend,
             tuple(store.shape),
-            backend.xp.float32 if is_float32 else backend.wide,
+            backend.float_of(is_float32),
             facts,
             weights,
         )

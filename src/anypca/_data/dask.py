@@ -9,10 +9,11 @@ from typing import Any
 import dask
 import numpy as np
 
-from anypca._backends import MB, Array, Backend
+from anypca._backends import ANY_SIZE, Array, Backend
 from anypca._data.base import ROWS, Block, Facts, Passes, Source, Walk, add
-from anypca._data.inputs import Input, open_input
+from anypca._data.inputs import open_input
 from anypca._data.memory import SPARSE_BLOCK_ROWS, Resident, resident
+from anypca._data.opened import Input
 
 _FAN_IN = 4
 #: Chunks joined into whole rows or columns are cut down to about this many cells.
@@ -28,7 +29,7 @@ def _on_chunk(work: Callable[[Resident], Any], chunk: Any, weights: Any, corner:
 
 
 def _merge(backend: Backend, *parts: Any) -> Any:
-    with backend.guard(MB):
+    with backend.guard(ANY_SIZE):
         return functools.reduce(add, parts)
 
 

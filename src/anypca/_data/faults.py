@@ -1,4 +1,4 @@
-"""The slow, careful pass, made only when the sums show a bad cell or an extreme magnitude."""
+"""The slow, careful pass, which finds bad cells and extreme magnitudes."""
 
 from typing import Any
 

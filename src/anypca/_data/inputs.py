@@ -1,7 +1,6 @@
 """Finds out what the user passed, and opens it."""
 
 import functools
-import math
 import numbers
 import os
 import sys
@@ -12,16 +11,14 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from anypca._backends import HOST, Backend, HostArray, backend_of, is_a
+from anypca._backends import HOST, Backend, backend_of, is_a
 from anypca._data import lists
 from anypca._data.cells import Sparse
 from anypca._data.gaps import Stored, markers_of, with_nan
 from anypca._data.opened import Input, folded, kept_names, picked
-from anypca._data.weights import in_row_order, on_host
+from anypca._data.weights import on_host
 from anypca._labels import Names, are_same, column_order
 from anypca._layout import Layout, are_weights
-
-__all__ = ["Input"]
 
 #: How to get at the numbers of some objects that hold them, by the name of their class.
 _WAYS_IN = {
@@ -56,7 +53,7 @@ def open_input(
 
         return _weighed(open_labelled(X, names, layout or Layout(), open_array), view)
     if layout and not layout.axes and hasattr(X, "columns") and len(column_labels(X)) > 1:
-        return _open_weighed_table(X, names, layout, open_array)
+        return _open_weighed_table(X, names, layout, others, open_array)
     opened = _open_container(X, names, others, open_array)
     if layout is None:
         return opened
@@ -69,10 +66,14 @@ def open_input(
     return _weighed(opened, lazily)
 
 
-def _open_weighed_table(X: Any, names: Names | None, layout: Layout, open_array: Any) -> Input:
+def _open_weighed_table(
+    X: Any, names: Names | None, layout: Layout, others: bool, open_array: Any
+) -> Input:
     """Pick the columns that have weight before any is converted: the others may hold text."""
     from anypca._data.frames import labels_of, open_frame
 
+    if names and not others:
+        column_order(labels_of(X), names)
     names = names or labels_of(X)
     layout = checked_layout(layout, names, len(names))
     opened = open_frame(X, kept_names(names, layout), True, open_array)
@@ -114,7 +115,7 @@ def _open_array(X: Any, view: bool, folds: bool) -> Input:
     ):
         _refuse_unknown(row, within=X)
         X = lists.stacked(X)
-    destination, sparse = backend_of(X), _is_sparse(X)
+    destination, sparse = backend_of(X), is_sparse(X)
     stored = destination is HOST and _is_stored(X)
     if stored:
         X = Stored(X)
@@ -155,7 +156,7 @@ def _open_sparse(X: Any, destination: Backend, view: bool) -> Input:
     return Input(data, "sparse", data.backend, destination, X.dtype)
 
 
-def _is_sparse(X: Any) -> bool:
+def is_sparse(X: Any) -> bool:
     if is_a(X, "torch", "Tensor"):
         return bool(X.layout != sys.modules["torch"].strided)
     return bool(sys.modules.get("cupyx.scipy.sparse", scipy.sparse).issparse(X)) or bool(
@@ -202,7 +203,7 @@ def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
     """Return the layout with one weight for each column, matched by label where both have them."""
     weights, shape = layout.weight, layout.shape or (width,)
     if isinstance(weights, bytes):
-        refuse_other_width(width, len(weights) // 8)
+        refuse_other_width(width, layout.width)
         return layout
     owner = backend_of(weights)
     if is_a(weights, "xarray", "DataArray") and not layout.coords and len(weights.indexes) == 1:
@@ -233,25 +234,6 @@ def checked_layout(layout: Layout, names: Names | None, width: int) -> Layout:
     return layout._replace(weight=weights.tobytes())
 
 
-def open_beside(others: Any, opened: Input) -> Input:
-    """Open one or more further columns for the rows of `opened`, and in their order."""
-    rows = math.prod(opened.shape[:-1])
-    if is_a(others, "xarray", "DataArray"):
-        from anypca._data.xarray import as_table
-
-        others = as_table(others, opened)
-    others = others.to_frame() if hasattr(others, "to_frame") else others
-    if is_a(others, "pandas", "DataFrame"):
-        others = in_row_order(others, opened.index, "others")
-    given = open_input(others, view=False)
-    shape = given.shape
-    if given.kind == "array" and rows in (math.prod(shape), math.prod(shape[:-1])):
-        return replace(given, data=given.backend.xp.reshape(given.data, (rows, -1)))
-    if given.kind == "dask" or shape[:-1] != (rows,):
-        raise ValueError(f"others must be in memory, with one row for each of {rows}; got {shape}.")
-    return given
-
-
 def shards_of(X: Any, layout: Layout | None) -> Any:
     """Return the `Shards` of a DTensor, and None for anything else."""
     if not is_sharded(X):
@@ -278,29 +260,6 @@ def column_labels(table: Any) -> Names:
 def is_plain_matrix(X: Any) -> bool:
     """Tell whether `X` is a bare NumPy matrix, which needs no opening."""
     return type(X) is np.ndarray and X.ndim == 2
-
-
-def as_estimator_reads(X: Any, names: Names | None, layout: Layout | None, labelled: bool) -> Any:
-    """Return `X` with a table's columns in their own order, and no more of them than `names`.
-
-    Its results will have no labels, unless it is a DataArray that may stay `labelled`.
-    """
-    is_dense_matrix = len(getattr(X, "shape", ())) > 1 and not hasattr(X, "columns")
-    if is_a(X, "anndata", "AnnData") or (is_a(X, "xarray", "DataArray") and not labelled):
-        return replace(open_input(X, names, layout=layout), table_library=None, rows=None)
-    if is_dense_matrix:
-        return X
-    return replace(open_input(X, layout=layout), names=None, table_library=None)
-
-
-def host_rows(opened: Input, picks: range) -> HostArray:
-    """Return evenly spaced rows as a dense NumPy array."""
-    if isinstance(opened.data, Sparse):
-        rows = moved(opened, HOST).native[np.asarray(picks)]
-    else:
-        rows = opened.data[picks.start : picks[-1] + 1 : picks.step, :]
-        rows = rows.compute() if opened.kind == "dask" else rows
-    return np.asarray(rows.toarray() if _is_sparse(rows) else opened.backend.to_numpy(rows))
 
 
 def refuse_other_width(width: int, expected: int) -> None:

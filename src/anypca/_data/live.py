@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from anypca._backends import Array, Backend, backend_of
-from anypca._data.inputs import Input, moved, open_input
+from anypca._data.inputs import moved, open_input
+from anypca._data.opened import Input
 from anypca._layout import Layout
 
 

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from anypca._backends import MB, Array, Backend
+from anypca._backends import LARGE_WIDTH, MB, Array, Backend
 from anypca._data.base import COLUMNS, ROWS, Block, Facts, Source, Visit, Walk, add
 from anypca._data.cells import Sparse, only_rows
 from anypca._data.weights import Count
 
 #: Memory for the partial results of all threads. Past it, BLAS's own threads share one result.
 _RESULT_BUDGET = 48 * MB
-_WIDE = 700
 #: Operations that make a thread worth waking.
 _WORK_PER_THREAD = 3e7
 #: So few cells are one block on any device.
@@ -61,7 +60,7 @@ class Resident(Source):
         workers = min(self.backend.threads.workers(), int(work / _WORK_PER_THREAD))
         fitting = _RESULT_BUDGET // (12 * walk.result_cells + 1)
         # Only a wide cross product keeps BLAS's own threads busier than a part of the cores.
-        by_blas = walk.result_cells >= _WIDE**2 and 2 * fitting <= workers
+        by_blas = walk.result_cells >= LARGE_WIDTH**2 and 2 * fitting <= workers
         return 0 if by_blas or not fitting else min(workers, fitting)
 
     def share_out(

@@ -76,8 +76,7 @@ class Input:
     @property
     def n_features(self) -> int:
         """The number of columns, with those left out."""
-        weight = self.layout and self.layout.weight
-        return len(weight) // 8 if weight else self.shape[-1]
+        return (self.layout and self.layout.width) or self.shape[-1]
 
     @property
     def grain(self) -> Any:
@@ -179,5 +178,5 @@ def widened(values: Array, layout: Layout | None, fill: float = 0.0) -> Array:
         return values
     backend = backend_of(values)
     filler = backend.full((*values.shape[:-1], 1), fill, values.dtype)
-    places = backend.from_numpy(places_among(kept, len(layout.weight) // 8))
+    places = backend.from_numpy(places_among(kept, layout.width))
     return backend.xp.take(backend.xp.concat([values, filler], axis=-1), places, axis=-1)

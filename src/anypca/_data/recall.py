@@ -11,7 +11,8 @@ import numpy as np
 
 from anypca._backends import is_a
 from anypca._data.cells import Sparse
-from anypca._data.inputs import Input, open_input
+from anypca._data.inputs import open_input
+from anypca._data.opened import Input
 
 
 def recaller(X: Any, opened: Input, most_bytes: int) -> tuple[Callable[[], Any], bool]:

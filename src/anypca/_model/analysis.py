@@ -1,10 +1,12 @@
 """The mathematics of reading a model: loadings, contributions, correlations and rotation."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, backend_of
+from anypca._data.opened import widened
 from anypca._model.arrays import ModelArrays
 from anypca._model.projection import Projection
 
@@ -12,6 +14,12 @@ from anypca._model.projection import Projection
 def refuse_stack(model: ModelArrays, feature: str) -> None:
     if model.components.ndim > 2:
         raise ValueError(f"{feature} describes one model, not a stack. Fit that matrix by itself.")
+
+
+def by_variable(model: ModelArrays, table: Callable[[ModelArrays], Array], fill: float) -> Array:
+    """Return a (d, k) `table`, with `fill` for the columns that were left out."""
+    with model._guard():
+        return widened(table(model._reduced()).mT, model.layout, fill).mT
 
 
 def loadings(model: ModelArrays) -> Array:
@@ -26,9 +34,10 @@ def correlations(model: ModelArrays) -> Array:
     """Return each variable's correlation with each component (its cosine, if not centred)."""
     xp, sizes = model._xp, model.column_std
     if not model.centered:
-        sizes = xp.hypot(
-            sizes, model.column_mean * math.sqrt(model.n_samples / (model.n_samples - 1))
-        )
+        # The mean counts with the sum of the weights over their divisor.
+        rows = model.effective_rows or model.n_samples
+        dof = max(model.divisor or 0.0, rows - 1)
+        sizes = xp.hypot(sizes, model.column_mean * math.sqrt(1 + 1 / dof))
     table, sizes = loadings(model), sizes / model._scale
     if model.missing == "em":  # The estimated cells can vary more than the observed ones.
         sizes = xp.maximum(sizes, xp.linalg.vector_norm(table, axis=-1))

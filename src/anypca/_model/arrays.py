@@ -13,7 +13,7 @@ from anypca._backends import Array, HostArray, backend_of
 from anypca._backends.types import Namespace
 from anypca._data.opened import kept_names, widened
 from anypca._labels import Names
-from anypca._layout import Axes, Layout
+from anypca._layout import Axes, Layout, kept_width
 from anypca._options import Whiten
 from anypca._solvers.solution import Report
 
@@ -22,7 +22,8 @@ FACTS = (
     *("feature_names", "table_library", "report", "divisor", "effective_rows", "eps", "layout"),
 )
 #: The arrays that only a model with derivatives has.
-LIVE = ("basis", "root", "size")
+DERIVATIVES = ("basis", "root", "growth")
+LIVE = (*DERIVATIVES, "size")
 #: The arrays that have an entry for each column.
 BY_COLUMN = ("components", "basis", "column_mean", "column_std")
 
@@ -59,6 +60,31 @@ class ModelArrays:
     size: Array | None = None
     eps: float = 0.0
     layout: Layout | None = None
+    #: Zeros with the second derivatives of null variances, which a deviation of 0 cannot carry: the
+    #: (k, k) covariance of the scores and, in a last corner, the leftover. See `_grown`.
+    growth: Array | None = None
+
+    @property
+    def _growth_unit(self) -> Array:
+        largest = backend_of(self.components).detach(self._parts[..., :1])
+        return self._xp.where(largest > 0, largest, 1.0)
+
+    @property
+    def _parts(self) -> Array:
+        return self._xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
+
+    def _grown(self, unit: Any = 1.0) -> Any:
+        """Return `growth` in this unit of length, of shape (..., 1) if it is no number."""
+        assert self.growth is not None
+        ratio = (self._growth_unit / unit)[..., None]
+        return self.growth * ratio * ratio
+
+    def _with_growth(self, variances: Array, part: Any, unit: Any = 1.0) -> Array:
+        """Add this `part` of the diagonal of `growth` to some variances."""
+        if self.growth is None:
+            return variances
+        grown: Array = variances + self._xp.linalg.diagonal(self._grown(unit))[..., part]
+        return grown
 
     def _reduced(self) -> Self:
         """Return the model of the columns that were not left out. All mathematics is done on it."""
@@ -98,7 +124,7 @@ class ModelArrays:
 
     @cached_property
     def _prepared(self) -> dict[Any, Any]:
-        """Projections by dtype; by dtype and width, those that need no checks. See `is_frozen`."""
+        """The reduced model; projections by dtype; and by dtype and width, those ready to use."""
         return {}
 
     @property
@@ -139,18 +165,19 @@ class ModelArrays:
 
     @property
     def _ratios(self) -> Array:
-        backend, xp = backend_of(self.components), self._xp
-        parts = xp.concat([self.deviations, self.leftover[..., None]], axis=-1)
-        parts = (
-            parts * safe_inverse(xp, backend.detach(xp.max(parts, axis=-1, keepdims=True)))
-        ) ** 2
+        backend, xp, parts = backend_of(self.components), self._xp, self._parts
+        unit = backend.detach(xp.max(parts, axis=-1, keepdims=True))
+        unit = xp.where(unit > 0, unit, 1.0)
+        parts = self._with_growth((parts / unit) ** 2, slice(None), unit)
         return parts[..., :-1] * safe_inverse(xp, xp.sum(parts, axis=-1, keepdims=True))
 
     @property
+    def _noise_directions(self) -> int:
+        return max(1, kept_width(self.layout, self.n_features) - self.n_components)
+
+    @property
     def _noise_deviation(self) -> Array:
-        kept = self.layout and self.layout.kept
-        width = self.n_features if kept is None else len(kept)
-        return self.leftover / math.sqrt(max(1, width - self.n_components))
+        return self.leftover / math.sqrt(self._noise_directions)
 
     @property
     def _mean(self) -> Array:
@@ -183,7 +210,7 @@ class ModelArrays:
     def explained_variance(self) -> Array:
         """The variance along each component, with divisor n - 1, shape (k,)."""
         with self._guard():
-            return self.deviations * self.deviations
+            return self._with_growth(self.deviations * self.deviations, slice(0, -1))
 
     @property
     def explained_variance_ratio(self) -> Array:
@@ -195,7 +222,8 @@ class ModelArrays:
     def noise_variance(self) -> Array:
         """The variance left out, divided by d - k."""
         with self._guard():
-            return self._noise_deviation**2
+            grown = self._with_growth(0 * self.leftover, -1) / self._noise_directions
+            return self._noise_deviation**2 + grown
 
     @property
     def mean(self) -> Array:

@@ -5,10 +5,11 @@ from typing import Any
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, as_row, backend_of
-from anypca._centring.moments import MAX_SQUARE
 from anypca._data.opened import widened
 from anypca._model.arrays import ModelArrays
-from anypca._model.projection import Projection, inverse_root, relative_change
+from anypca._model.projection import Projection
+from anypca._options import MAX_SQUARE
+from anypca._roots import inverse_root, relative_change
 
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
@@ -83,6 +84,12 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
             root = backend.cast(model.root, backend.wide)
             factor = (inverse_root(backend, root) if inverse else root) @ axes
             matrix = factor.mT @ factor - noise[..., None] ** 2 * (axes.mT @ axes)
-        matrix = matrix + noise[..., None] ** 2 * backend.eye(model.n_features, backend.wide)
+        identity = backend.eye(model.n_features, backend.wide)
+        matrix = matrix + noise[..., None] ** 2 * identity
+        if model.growth is not None and not inverse:
+            growth = backend.cast(model._grown(), backend.wide)
+            spread = growth[..., -1:, -1:] / model._noise_directions
+            within = growth[..., :-1, :-1] - spread * backend.eye(model.n_components, backend.wide)
+            matrix = matrix + axes.mT @ within @ axes + spread * identity
         matrix = backend.cast(matrix * scale[..., None] * as_row(scale), model.components.dtype)
         return widened(widened(matrix, layout).mT, layout).mT

@@ -7,21 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import Array, Backend, backend_at, backend_of, float_bits
 from anypca._data.inputs import is_plain_matrix
-from anypca._data.opened import widened
 from anypca._data.weights import divisor_of
 from anypca._labels import Names
 from anypca._model import analysis, density, storage
-from anypca._model.arrays import FACTS, LIVE, ModelArrays
+from anypca._model.arrays import DERIVATIVES, FACTS, LIVE, ModelArrays
 from anypca._model.outliers import Outliers, outliers_of
 from anypca._model.projection import Projection
 from anypca._model.rows import SMALL_CELLS, RowFunction, component_names, over_rows
 from anypca._model.summary import Summary, summarise
 from anypca._model.supplementary import correlations_with
-from anypca._options import Options
-from anypca._solvers.eigenpairs import Wanted
+from anypca._model.truncation import truncated
 from anypca._solvers.solution import ARRAYS, Report
 
 
@@ -72,10 +69,10 @@ class PCAModel(ModelArrays):
         vars(self).update(vars(assemble(storage.from_plain_state(state))))
 
     def _with(self, **changes: Any) -> "PCAModel":
-        """Return the model with these fields. New axes or deviations drop `basis` and `root`."""
+        """Return the model with these fields. New axes or deviations drop the `DERIVATIVES`."""
         fields = {name: getattr(self, name) for name in ARRAYS + LIVE + FACTS}
         if "components" in changes or "deviations" in changes:
-            fields |= {"basis": None, "root": None}
+            fields |= dict.fromkeys(DERIVATIVES)
         return assemble(fields | changes)
 
     def _edited(self, name: str, value: Array) -> "PCAModel":
@@ -206,34 +203,8 @@ class PCAModel(ModelArrays):
         >>> anypca.fit([[0.0, 1.0], [3.0, 4.0], [6.0, 8.0]]).truncate(0.9).n_components
         1
         """
-        backend, xp = backend_of(self.components), self._xp
-        count = Options(n_components).n_components
-        with backend.guard():
-            if isinstance(count, float):
-                analysis.refuse_stack(self, "A fraction")
-                shares = backend.cast(backend.detach(self._ratios), backend.wide)
-                fraction = backend.precision(self.components.dtype).beyond(count)
-                count = Wanted(self.n_features, fraction).among(xp, shares)
-            if not isinstance(count, int) or count > self.n_components:
-                raise ValueError(
-                    f"Cannot truncate {self.n_components} components to {n_components!r}. Pass a "
-                    "count or a fraction within the model's, or fit again with more."
-                )
-            dropped = xp.concat([self.deviations[..., count:], self.leftover[..., None]], axis=-1)
-            unit = backend.detach(xp.max(dropped, axis=-1, keepdims=True))
-            squares = (dropped * safe_inverse(xp, unit)) ** 2
-            total, fixed = xp.sum(squares, axis=-1), backend.detach(squares)
-            spread = xp.sum(fixed[..., :-1] ** 2, axis=-1) + fixed[..., -1] ** 2 / self.leftover_dof
-            root = self._own_root()
-            return self._with(
-                root=None if root is None else root[..., :count, :count],
-                components=self.components[..., :count, :] * 1,
-                deviations=self.deviations[..., :count] * 1,
-                leftover=safe_root(xp, total) * unit[..., 0],
-                leftover_dof=xp.where(
-                    spread > 0, backend.detach(total) ** 2 * safe_inverse(xp, spread), 1.0
-                ),
-            )
+        with self._guard():
+            return self._with(**truncated(self, n_components))
 
     def to(self, like: Any) -> "PCAModel":
         """Return the model in another library, on another device or in another precision.
@@ -255,11 +226,11 @@ class PCAModel(ModelArrays):
         arrays = {name: backend.adopt(getattr(self, name), owner) for name in _present(self)}
         if bits or (dtype is not None and backend.is_floating(dtype)):
             narrow = bits <= 32 if bits else backend.gives_float32(dtype)
-            dtype = backend.xp.float32 if narrow else backend.wide
+            dtype = backend.float_of(narrow)
             with backend.guard():
                 arrays = {name: backend.cast(x, dtype) for name, x in arrays.items()}
         if not backend.tracks_gradient(arrays["components"], ever=True):
-            arrays |= {"basis": None, "root": None}
+            arrays |= dict.fromkeys(DERIVATIVES)
         return self._with(**arrays)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -288,9 +259,7 @@ class PCAModel(ModelArrays):
     def _by_variable(self, table: Callable[[ModelArrays], Array], prefix: str = "PC") -> Any:
         backend, library = backend_of(self.components), self.table_library
         has_labels = backend.is_plain and library and (self.feature_names or library == "xarray")
-        with backend.guard():
-            fill = math.nan if has_labels else 0.0
-            values: Any = widened(table(self._reduced()).mT, self.layout, fill).mT
+        values: Any = analysis.by_variable(self, table, math.nan if has_labels else 0.0)
         if not has_labels:
             return values
         names = component_names(self.n_components, prefix)

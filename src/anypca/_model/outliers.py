@@ -130,12 +130,10 @@ def _as_if_complete(projection: Projection, data: Any, q: Array, directions: flo
 
     The cube root of a chi-square over its mean is nearly normal (Wilson and Hilferty, 1931).
     """
-    backend, xp, model, dtype = (
-        projection.backend,
-        projection.backend.xp,
-        projection.model,
-        projection.dtype,
-    )
+    backend = projection.backend
+    xp = projection.backend.xp
+    model = projection.model
+    dtype = projection.dtype
     gaps = cast(backend, mapped(backend, cast(backend, data, dtype), xp.isnan), dtype)
     gaps = gaps @ backend.full((model.n_features,), 1.0, dtype)
     share = 1 - gaps / max(1, model.n_features - model.n_components)

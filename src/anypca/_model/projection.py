@@ -5,27 +5,12 @@ from functools import cached_property
 from typing import Any
 
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, Backend, DType
+from anypca._backends import Array, Backend, DType, as_row
 from anypca._data.cells import Sparse, cast, filled, mapped, shifted
 from anypca._data.faults import refuse_bad_cells
-from anypca._derivative import root_change
 from anypca._model.arrays import ModelArrays
+from anypca._roots import inverse_root, root_change
 from anypca._solvers import em
-
-
-def relative_change(backend: Backend, root: Array) -> tuple[Array, Array]:
-    """Return 1 over the deviations, and G with ``root = diag(deviations) @ (I + G)``; G is 0."""
-    fixed = backend.detach(root)
-    inverse = safe_inverse(backend.xp, backend.xp.linalg.diagonal(fixed))
-    return inverse, inverse[..., None] * (root - fixed)
-
-
-def inverse_root(backend: Backend, root: Array) -> Array:
-    """Return the inverse of a model's `root` on its support, with two orders of derivatives."""
-    inverse, change = relative_change(backend, root)
-    return (backend.eye(root.shape[-1], root.dtype) - change + change @ change) * inverse[
-        ..., None, :
-    ]
 
 
 class Projection:
@@ -66,6 +51,8 @@ class Projection:
         if root is None:
             return widths, None
         fixed, square = backend.detach(widths), root @ root
+        if self.model.growth is not None:
+            square = square + backend.cast(self.model._grown()[..., :-1, :-1], self.dtype)
         change = root_change(backend, fixed, square - backend.detach(square), order=2)
         return widths, fixed[..., None] * backend.eye(root.shape[-1], self.dtype) + change
 
@@ -80,8 +67,7 @@ class Projection:
 
     def as_row(self, vector: Array, dtype: DType | None) -> Array:
         """Shape one vector per model so that it broadcasts over that model's rows."""
-        vector = vector if dtype is None else self.backend.cast(vector, dtype)
-        return vector if vector.ndim == 1 else vector[..., None, :]
+        return as_row(vector if dtype is None else self.backend.cast(vector, dtype))
 
     @cached_property
     def mean_is_mild(self) -> bool:
@@ -155,15 +141,11 @@ class Projection:
         backend, xp, model = self.backend, self.backend.xp, self.model
         deviations = backend.cast(model.deviations, backend.wide)
         unit = xp.where(deviations[0] > 0, deviations[0], 1.0)
-        noise, scale = (
-            (backend.cast(model._noise_deviation, backend.wide) / unit) ** 2,
-            unit * self.scale,
-        )
+        noise = (backend.cast(model._noise_deviation, backend.wide) / unit) ** 2
+        scale = unit * self.scale
         sizes = xp.sqrt(xp.abs((deviations / unit) ** 2 - noise))
-        loadings, seen = (
-            backend.cast(model.components, backend.wide) * sizes[:, None],
-            ~xp.isnan(rows),
-        )
+        loadings = backend.cast(model.components, backend.wide) * sizes[:, None]
+        seen = ~xp.isnan(rows)
         centred = xp.where(seen, backend.cast(rows, backend.wide) - self.mean, 0.0) / scale
         noise = noise + em.least_noise(backend)
         scores, _ = em.posterior(
@@ -183,11 +165,8 @@ class Projection:
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
         backend = self.backend
         scores: Array = cast(backend, data, self.dtype)
-        if (
-            self.checked
-            and not isinstance(data, Sparse)
-            and not math.isfinite(backend.total(backend.detach(scores)))
-        ):
+        cells = scores.values if isinstance(data, Sparse) else scores
+        if self.checked and not math.isfinite(backend.total(backend.detach(cells))):
             refuse_bad_cells(backend, scores, False, first)
         if self.model.whiten == "zca":
             scores = scores @ self.axes.mT
@@ -222,10 +201,8 @@ class Projection:
             rows = (self.standardised(data) - scores @ self.axes) * per_unit
             return scores, backend.dots(rows, rows, -1)
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
-        factor, origin = (
-            backend.cast(per_unit / self.scale, backend.wide),
-            backend.cast(self.sparse_origin, backend.wide),
-        )
+        factor = backend.cast(per_unit / self.scale, backend.wide)
+        origin = backend.cast(self.sparse_origin, backend.wide)
         rows = mapped(backend, shifted(backend, data, origin), xp.multiply, factor)
         offset, axes = (self.mean - origin) * factor, backend.cast(self.axes, backend.wide)
         lengths = (

@@ -1,4 +1,4 @@
-"""Rules that choose the number of components from the whole spectrum, and the sign of each."""
+"""Rules that choose the number of components from the whole spectrum."""
 
 import math
 
@@ -16,15 +16,6 @@ _PERCENTILE, _NARROW_RANGE = 0.95, 0.03
 #: The fewest and most simulations; large spectra vary little. They share so many operations, of
 #: which drawing one number is worth this many.
 _DRAWS, _SIMULATED_WORK, _DRAW_WORK = (19, 999), 2e10, 1000
-
-
-def with_fixed_signs(backend: Backend, axes: Array, tie: float) -> Array:
-    """Make each axis's largest entry positive; of those within `tie` of it, the first decides."""
-    xp, sizes = backend.xp, backend.xp.abs(axes)
-    level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
-    first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
-    lead = xp.take_along_axis(axes, first, axis=-1)
-    return axes * (lead / xp.abs(lead))
 
 
 def by_rule(source: Source, options: Options, arrays: dict[str, Array]) -> int:

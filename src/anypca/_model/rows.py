@@ -12,12 +12,12 @@ from anypca._backends import HOST, Array, Backend, Native, backend_of
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
 from anypca._data.cells import only_rows
-from anypca._data.inputs import Input, column_labels, open_input, refuse_other_width, shards_of
-from anypca._data.opened import COMPONENT, folded, widened
+from anypca._data.inputs import column_labels, open_input, refuse_other_width, shards_of
+from anypca._data.opened import COMPONENT, Input, folded, widened
 from anypca._data.weights import checked_weights
 from anypca._labels import Names, are_same
 from anypca._layout import Layout
-from anypca._model.arrays import ModelArrays
+from anypca._model.arrays import LIVE, ModelArrays
 from anypca._model.projection import Projection
 from anypca._solvers.solution import ARRAYS
 
@@ -49,7 +49,8 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
     if projection is None:
         owner = backend_of(model.components)
         arrays: dict[str, Any] = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
-        on_host = replace(model, **arrays, basis=None, root=None, size=None)
+        arrays |= dict.fromkeys(LIVE)
+        on_host = replace(model, **arrays)
         projection = Projection(HOST, on_host, dtype, checked=True)
         if owner.is_frozen:
             model._prepared[dtype] = projection
@@ -99,6 +100,8 @@ def over_rows(
     if not opened.data.ndim:
         raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")
     refuse_other_width(opened.shape[-1], model.n_components if of_scores else reduced.n_features)
+    if weights is not None and len(opened.shape) != 2 and model.components.ndim == 2:
+        opened = folded(opened, Layout((-1,)), lazily=False)
     if columns is None and reduced is not model:
         function = functools.partial(_widened, function, model.layout)
     settings = (out, progress, narrow, weights, checked)
@@ -267,7 +270,7 @@ def _by_blocks(
             f"not {out.dtype} of shape {tuple(out.shape)}."
         )
     if not source.shape[0]:
-        return like if out is None else out
+        return backend.xp.reshape(like, expected) if out is None else out
     result = source.map_rows(on_block, like, walk, out)
     return result if len(shape) == 2 else backend.xp.reshape(result, expected)
 

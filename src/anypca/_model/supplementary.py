@@ -5,7 +5,8 @@ from typing import Any
 
 from anypca._backends import backend_of
 from anypca._data.faults import refuse_bad_cells
-from anypca._data.inputs import moved, open_beside
+from anypca._data.inputs import moved
+from anypca._data.uses import open_beside
 from anypca._data.weights import checked_weights
 from anypca._model import analysis
 from anypca._model.arrays import ModelArrays

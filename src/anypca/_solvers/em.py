@@ -142,12 +142,10 @@ def _change(backend: Backend, old: Factors, new: Factors, floor: float) -> float
 
 def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, float]:
     """Return the next factors, and half the squared variation of the rows' residuals."""
-    backend, xp, centring, total = (
-        centred.backend,
-        centred.backend.xp,
-        centred.blocks(),
-        centred.count.weight,
-    )
+    backend = centred.backend
+    xp = centred.backend.xp
+    centring = centred.blocks()
+    total = centred.count.weight
     (count, width), root = factors.loadings.shape, math.sqrt(total)
 
     # Cells are measured from the present means, in two steps so that a large one costs no digits.
@@ -199,10 +197,8 @@ def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, fl
         xp.reshape(overall[: count * count], (count, count)) - mean_score[:, None] * mean_score
     )
     # A column seen only in rows with small scores must not be extrapolated without bound.
-    observed, modelled = (
-        squares - sums * sums / present,
-        xp.sum(slopes @ covariance * slopes, axis=1),
-    )
+    observed = squares - sums * sums / present
+    modelled = xp.sum(slopes @ covariance * slopes, axis=1)
     excess = modelled * present * safe_inverse(xp, MAX_INFLATION * xp.abs(observed))
     shrink = xp.where(excess > 1, excess, 1.0) ** -0.5
     unexplained = observed - shrink * (2 - shrink) * xp.sum(slopes * cross, axis=1)

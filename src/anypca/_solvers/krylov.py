@@ -45,15 +45,11 @@ def deflated_krylov(task: Task) -> Eigenpairs | Failure:
     backend, ledger = centred.backend, ledger_for(centred.backend)
     xp = ledger.xp
     assert start is not None
-    promise, eps, count = (
-        centred.source.promise,
-        backend.precision(backend.wide).eps,
-        start.values.shape[0],
-    )
-    values, axes = (
-        ledger.full((0,), 0.0, ledger.wide),
-        backend.full((0, centred.source.shape[1]), 0.0, backend.wide),
-    )
+    promise = centred.source.promise
+    eps = backend.precision(backend.wide).eps
+    count = start.values.shape[0]
+    values = ledger.full((0,), 0.0, ledger.wide)
+    axes = backend.full((0, centred.source.shape[1]), 0.0, backend.wide)
 
     def deflated(rows: Array) -> Array:
         return without(centred.apply(without(rows, axes))[0], axes)

@@ -77,10 +77,8 @@ class Lanczos(NamedTuple):
         size = self.operator.size
         block = min(self.operator.best_block(first_count(wanted, size)), size)
         if self.warm is not None:
-            cold, block = (
-                self.operator.krylov_cost(wanted.at_most, block),
-                self.warm.shape[0] + _WARM_SPARE,
-            )
+            cold = self.operator.krylov_cost(wanted.at_most, block)
+            block = self.warm.shape[0] + _WARM_SPARE
             steps = _WARM_SHARE * self.operator.steps(block, block)
             if (
                 steps * block > size

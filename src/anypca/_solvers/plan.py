@@ -5,10 +5,9 @@ import math
 from typing import NamedTuple
 
 from anypca._backends import Backend, Costs
-from anypca._centring.moments import MAX_SQUARE
 from anypca._data.base import Source
 from anypca._data.weights import is_extreme, refuse_too_few
-from anypca._options import Options
+from anypca._options import MAX_SQUARE, Options
 from anypca._solvers import costs
 from anypca._solvers.costs import KRYLOV_MARGIN, Operator, likely_count
 from anypca._solvers.eigenpairs import Wanted
@@ -243,12 +242,17 @@ def _refuse_options(source: Source, options: Options, differentiated: bool) -> N
         )
 
 
+def refuse_without_rows(solver: str) -> None:
+    if solver in ("svd", "gram"):
+        raise ValueError(
+            f"solver={solver!r} does not work on moments or batches; use solver='auto'."
+        )
+
+
 def _refuse_impossible(problem: Problem, asked: str, direct: list[str]) -> None:
     n, d, wanted = problem.rows, problem.width, problem.wanted
-    if (asked == "svd" and not problem.has_rows) or (asked == "gram" and not problem.has_columns):
-        raise ValueError(
-            f"solver={asked!r} does not work on moments or batches; use solver='auto'."
-        )
+    if not problem.has_rows or (asked == "gram" and not problem.has_columns):
+        refuse_without_rows(asked)
     too_square = asked in ("covariance", "gram") and asked not in direct
     if too_square or (asked == "svd" and min(n, d) * d > max(MAX_SQUARE**2, problem.cells)):
         raise ValueError(

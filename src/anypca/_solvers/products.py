@@ -46,7 +46,7 @@ class Products:
         projected = backend.cast(product, backend.wide) @ backend.cast(span, backend.wide).T
         projected = if_small(projected, all_vectors=True)
         values, mix = backend_of(projected).top_eigh(projected, span.shape[0])
-        sizes, mix = (as_float(backend, x, backend, dtype) for x in (values, mix))
+        sizes, mix = (as_float(backend, x, dtype) for x in (values, mix))
         axes = mix @ span
         return values, axes, mix @ product - sizes[:, None] * axes
 
@@ -64,10 +64,8 @@ class Products:
     def judged(self, values: Array) -> dict[str, Any]:
         """Return the errors of these leading values, as `Eigenpairs` holds them."""
         centred, backend, xp = self.centred, self.centred.ledger, self.centred.ledger.xp
-        values, slack = (
-            backend.cast(on(backend, values), backend.wide),
-            centred.source.promise.square_slack,
-        )
+        values = backend.cast(on(backend, values), backend.wide)
+        slack = centred.source.promise.square_slack
         eps = centred.backend.precision(centred.dtype).eps
         error, drift = _SAFETY * eps * xp.abs(values[:1]), 0.0
         if self.errors:

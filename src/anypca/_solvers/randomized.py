@@ -10,13 +10,11 @@ from anypca._solvers.products import Products, leftover_sums
 
 def solve(task: Task) -> Eigenpairs:
     centred, options, products = task.centred, task.options, Products(task.centred)
-    backend, xp, sketch, (n, d), count = (
-        centred.backend,
-        centred.backend.xp,
-        options.sketch,
-        centred.source.shape,
-        task.wanted.at_most,
-    )
+    backend = centred.backend
+    xp = centred.backend.xp
+    sketch = options.sketch
+    (n, d) = centred.source.shape
+    count = task.wanted.at_most
     iterations = sketch.iterations
     if iterations is None:
         iterations = 7 if count < 0.1 * min(n, d) else 4

@@ -29,7 +29,7 @@ class Report:
     passes : int
         How many times the data was read.
     residual : float or None
-        The largest relative residual of an iteration; None for a direct decomposition.
+        The largest relative residual of an iteration; None for a direct or randomized solver.
     converged : bool
         False only if ``missing="em"`` ran out of iterations.
     """
@@ -44,7 +44,7 @@ class Report:
 
 
 class Solution(NamedTuple):
-    """The `ARRAYS` of a model, before their signs are fixed, and what their derivatives need."""
+    """The `ARRAYS` of a model, and what their derivatives need."""
 
     arrays: dict[str, Array]
     report: Report
@@ -101,6 +101,15 @@ def in_data_units(
             Complement(centred, values, centred.backend.xp.where(values[:, None] > 0, axes, 0.0))
         ]
     return Solution(arrays, report, full_rank, rest)
+
+
+def with_fixed_signs(backend: Backend, axes: Array, tie: float) -> Array:
+    """Make each axis's largest entry positive; of those within `tie` of it, the first decides."""
+    xp, sizes = backend.xp, backend.xp.abs(axes)
+    level = (1 - tie) * xp.max(sizes, axis=-1, keepdims=True)
+    first = xp.argmax(xp.minimum(sizes, level), axis=-1, keepdims=True)
+    lead = xp.take_along_axis(axes, first, axis=-1)
+    return axes * (lead / xp.abs(lead))
 
 
 def _sized(x: Array, size: int, axis: int) -> Array:

@@ -12,11 +12,10 @@ from torch import Tensor
 from anypca._backends import backend_at, backend_of, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_private import Stamp, StatefulModule
-from anypca._centring.moments import refuse_too_wide
 from anypca._data.inputs import is_sharded, refuse_other_width, shards_of
 from anypca._data.weights import Count
 from anypca._layout import Layout
-from anypca._options import check_whole
+from anypca._options import check_whole, refuse_too_wide
 from anypca.nn import _sums
 from anypca.nn._replay import Replay
 

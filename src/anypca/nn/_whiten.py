@@ -13,8 +13,8 @@ from anypca._backends import Native, backend_of, torch_private, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_autograd import known_product
 from anypca._data.weights import Count
-from anypca._derivative import inverse_root_change
 from anypca._options import check_eps, check_whole
+from anypca._roots import inverse_root_change
 from anypca.nn import _sums
 from anypca.nn._layer import RUNNING, Layer
 from anypca.nn._replay import is_repeated

@@ -17,7 +17,7 @@ from anypca._model import PCAModel
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 MARKERS = ("o", "^", "s", "D", "v", "P", "X", "<", "*", ">", "p")
 DASHES = ("-", "--", ":", "-.")
-BLUE, ORANGE, RED = COLOURS[0], COLOURS[1], COLOURS[5]
+BLUE, RED = COLOURS[0], COLOURS[5]
 _LONGEST_NAME = 40
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HostArray, backend_of
-from anypca._data.inputs import Input
-from anypca._data.opened import widened
+from anypca._data.opened import Input
 from anypca._layout import Layout
 from anypca._model import PCAModel, analysis
 
@@ -46,8 +45,7 @@ def on_host(values: Any) -> HostArray:
 
 def by_variable(model: PCAModel, table: Any) -> HostArray:
     """Return a (d, k) table, with NaN for the columns that were left out."""
-    with backend_of(model.components).guard():
-        return on_host(widened(table(model._reduced()).mT, model.layout, np.nan)).T
+    return on_host(analysis.by_variable(model, table, np.nan))
 
 
 def variable_name(model: PCAModel, column: int) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from anypca._backends import HostArray
-from anypca._data.inputs import Input, host_rows
+from anypca._data.opened import Input
+from anypca._data.uses import host_rows
 from anypca._model import PCAModel
 from anypca._model.rows import opened_flat
 from anypca._options import check_whole

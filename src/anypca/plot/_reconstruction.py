@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from anypca._backends import HostArray
-from anypca._data.inputs import host_rows
 from anypca._data.opened import widened
+from anypca._data.uses import host_rows
 from anypca._model import PCAModel
 from anypca._model.rows import opened_flat
 from anypca.plot import _canvas, _data

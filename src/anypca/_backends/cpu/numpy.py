@@ -11,7 +11,7 @@ import scipy.linalg
 import scipy.sparse
 
 from anypca._backends.base import Backend
-from anypca._backends.costs import MB
+from anypca._backends.costs import LARGE_WIDTH, MB
 from anypca._backends.cpu.lapack import leading_eigh
 from anypca._backends.cpu.lean import LEAN_NUMPY
 from anypca._backends.cpu.threads import CORES
@@ -25,8 +25,6 @@ from anypca._backends.types import DType, Native
 _THREADED_CELLS = 2**10
 #: From this many cells on, a shortcut gains more than it costs to set up.
 _MANY_CELLS = 2**14
-#: From this width on, LAPACK gains from threads, and a temporary square matrix is worth avoiding.
-_LARGE_WIDTH = 700
 _PANEL = 256
 _AS_IT_IS = nullcontext()
 #: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
@@ -44,7 +42,7 @@ class InPlaceCrossSum(CrossSum):
         self.rows = 0
 
     def add(self, block: Native) -> None:
-        if CORES.sharing or block.ndim > 2 or block.shape[1] < _LARGE_WIDTH:
+        if CORES.sharing or block.ndim > 2 or block.shape[1] < LARGE_WIDTH:
             return self.add_product(block.mT @ block)
         syrk = scipy.linalg.get_blas_funcs("syrk", (block,))
         operand, trans = (block, 1) if block.flags.f_contiguous else (block.T, 0)
@@ -184,7 +182,7 @@ class NumPyBackend(Backend):
 
     def weighted_sums(self, weights: Native, x: Native) -> Native:
         # Threads woken for a product would spin on while SciPy's multiply the next block.
-        by_blas = CORES.sharing or x.shape[-1] < _LARGE_WIDTH
+        by_blas = CORES.sharing or x.shape[-1] < LARGE_WIDTH
         return super().weighted_sums(weights, x) if by_blas else self.dots(weights, x, -2)
 
     def cross_sum(self) -> CrossSum:
@@ -197,7 +195,7 @@ class NumPyBackend(Backend):
         return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
 
     def _cores_for(self, matrix: Native) -> AbstractContextManager[Any]:
-        return CORES.all_cores() if min(matrix.shape[-2:]) >= _LARGE_WIDTH else _AS_IT_IS
+        return CORES.all_cores() if min(matrix.shape[-2:]) >= LARGE_WIDTH else _AS_IT_IS
 
     def product(self, left: Native, right: Native) -> Native:
         dense = type(left) is type(right) is np.ndarray and left.ndim == right.ndim == 2
