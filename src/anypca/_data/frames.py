@@ -1,6 +1,7 @@
 """pandas, polars and Arrow tables, through narwhals."""
 
 import importlib
+import itertools
 import re
 import sys
 from collections import Counter
@@ -72,14 +73,18 @@ def _is_mostly_zero(dtype: Any) -> bool:
 
 def _compressed(table: Any) -> tuple[Any, HostArray]:
     """Return a pandas table of mostly sparse columns as a sparse matrix, and its grains."""
-    sparse = np.array(list(map(_is_mostly_zero, table.dtypes)))
-    grains = np.array([HOST.grain(t.subtype) if _is_mostly_zero(t) else 0 for t in table.dtypes])
-    matrix = table.loc[:, sparse].sparse.to_coo()
+    arrays = [column.array for _, column in table.items()]
+    sparse = np.array([_is_mostly_zero(each.dtype) for each in arrays])
+    stored, grains = list(itertools.compress(arrays, sparse)), np.zeros(len(arrays))
+    grains[sparse] = [HOST.grain(each.sp_values.dtype) for each in stored]
+    cells = np.concatenate([each.sp_values for each in stored])
+    rows = np.concatenate([each.sp_index.indices for each in stored])
+    starts = np.cumsum([0, *(each.npoints for each in stored)], dtype=np.int64)
+    matrix = scipy.sparse.csc_matrix((cells, rows, starts), (len(table), len(stored)))
     if sparse.all():
         return matrix, grains
     rest = table.loc[:, ~sparse]
     values, rest_grains = _numbers(_as_narwhals(rest, tuple(rest.columns)))
-    grains = grains.astype(float)
     grains[~sparse] = rest_grains
     both = scipy.sparse.hstack([matrix, scipy.sparse.coo_array(values)], "csc")
     return both[:, np.argsort(np.argsort(~sparse, kind="stable"))], grains
@@ -130,7 +135,10 @@ def _numbers(frame: nw.DataFrame[Any]) -> tuple[HostArray, HostArray]:
     for index, (name, dtype) in enumerate(schema.items()):
         column = frame.get_column(name)
         try:
-            if dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown):
+            if dtype.is_float() or dtype.is_integer():  # Each library gives NaN for a null.
+                values[:, index] = present = column.to_numpy()
+                grains[index] = HOST.grain(present.dtype) * dtype.is_float()
+            elif dtype.is_numeric() or dtype in (nw.Boolean, nw.Object, nw.Unknown):
                 missing = column.is_null().to_numpy()
                 present = _real((column.drop_nulls() if missing.any() else column).to_numpy())
                 if len(present) < len(missing):

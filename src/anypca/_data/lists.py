@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,8 +36,11 @@ def first(values: Iterable[Any]) -> Any:
 
 def stacked(rows: Sequence[Any]) -> Any:
     """Return a sequence of equally long rows as one array, in the library of the first."""
+    head = rows[0]
+    if len({*map(type, rows)}) == 1 and (type(head) is np.ndarray or backend_of(head) is not HOST):
+        with suppress(RuntimeError, ValueError):  # Looking at each row takes as long as a fit.
+            return np.asarray(rows) if type(head) is np.ndarray else _joined(rows)
     _check(np.fromiter((len(row) if _is_row(row) else -1 for row in rows), np.intp, len(rows)))
-    backend, head = backend_of(rows[0]), rows[0]
     if all(is_a(row, "pandas", "Series") for row in rows) and are_same(head.index, rows[-1].index):
         return [
             row.iloc[column_order(row.index, head.index)]
@@ -44,6 +48,11 @@ def stacked(rows: Sequence[Any]) -> Any:
             else row
             for row in rows
         ]
+    return _joined(rows)
+
+
+def _joined(rows: Sequence[Any]) -> Any:
+    backend = backend_of(rows[0])
     return rows if backend is HOST else backend.xp.stack(list(rows))
 
 
