@@ -24,7 +24,9 @@ BACKENDS = {
 
 
 def install(session, *groups):
-    session.install("--quiet", "-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
+    # Compiling all of torch and JAX would take longer than compiling what is imported.
+    packages = nox.project.dependency_groups(PROJECT, *groups)
+    session.install("--quiet", "--no-compile", "-e", ".", *packages)
 
 
 def pytest(session, *arguments):

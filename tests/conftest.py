@@ -12,12 +12,14 @@ import threadpoolctl
 from libraries import GPU, NAMES, family, open_library, tune
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+#: Of a test with more cases than this, each library but NumPy runs every other one.
+MANY_CASES = 5
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", choices=NAMES, help="default: all")
     parser.addoption("--examples", type=int, help="random cases per property; default: 40 fixed")
-    parser.addoption("--thorough", action="store_true", help="run all cases of the slow tests")
+    parser.addoption("--thorough", action="store_true", help="run every case of every test")
 
 
 def pytest_configure(config):
@@ -53,15 +55,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def sampled(items):
-    """Keep a fixed, scattered share of each slow test's cases, and all those of a real GPU."""
-    cases = defaultdict(list)
+    """Keep a fixed, scattered share of slow or many cases. A real GPU keeps all."""
+    cases, dropped = defaultdict(list), set()
     for item in items:
-        if item.get_closest_marker("sampled") and backend_name(item) not in GPU:
-            cases[item.function].append(item)
-    dropped = set()
-    for group in cases.values():
-        group.sort(key=lambda item: (backend_name(item), zlib.crc32(item.name.encode())))
-        dropped |= {*group} - {*group[:: group[0].get_closest_marker("sampled").args[0]]}
+        cases[item.function, backend_name(item)].append(item)
+    slow = defaultdict(list)
+    for (function, name), group in cases.items():
+        group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        if marker := group[0].get_closest_marker("sampled"):
+            slow[function, marker.args[0]] += group * (name not in GPU)
+        if name not in ("numpy", *GPU) and len(group) > MANY_CASES and not marker:
+            dropped |= {*group[1::2]}
+    for (_, step), group in slow.items():
+        dropped |= {*group} - {*group[::step]}
     return [item for item in items if item not in dropped]
 
 

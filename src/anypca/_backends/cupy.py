@@ -53,7 +53,7 @@ class CuPyBackend(Backend):
         self.float32_is_exact = int(os.environ.get("CUPY_TF32", "0")) == 0
 
     def is_floating(self, dtype: DType) -> bool:
-        return bool(dtype.kind == "f" or dtype.name == "bfloat16")
+        return np.dtype(dtype).kind == "f" or np.dtype(dtype).name == "bfloat16"
 
     def is_real(self, dtype: DType) -> bool:
         return dtype.kind in "iub" or self.is_floating(dtype)
