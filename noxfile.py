@@ -32,6 +32,7 @@ def install(session, *groups):
 def pytest(session, *arguments):
     # Idle BLAS threads spin against the other workers. Tests of threads ask for `two_threads`.
     threads = {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    threads["PYTHONDONTWRITEBYTECODE"] = ""  # Or each subprocess would compile its imports again.
     workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
     session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=threads)
 

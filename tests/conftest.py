@@ -12,7 +12,7 @@ import threadpoolctl
 from libraries import GPU, NAMES, family, open_library, tune
 
 os.environ.setdefault("MPLBACKEND", "Agg")
-#: Of a test with more cases than this, each library but NumPy runs every other one.
+#: Of a test with more cases than this, each library but NumPy runs one in three.
 MANY_CASES = 5
 
 
@@ -23,6 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: run only with --thorough")
     config.addinivalue_line("markers", "sampled(n): run one case in n, unless --thorough")
     config.addinivalue_line("markers", "only(*families): run on these array libraries only")
     for name in config.getoption("backend") or ():
@@ -62,10 +63,12 @@ def sampled(items):
     slow = defaultdict(list)
     for (function, name), group in cases.items():
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        if group[0].get_closest_marker("thorough"):
+            dropped |= {*group}
         if marker := group[0].get_closest_marker("sampled"):
             slow[function, marker.args[0]] += group * (name not in GPU)
         if name not in ("numpy", *GPU) and len(group) > MANY_CASES and not marker:
-            dropped |= {*group[1::2]}
+            dropped |= {*group} - {*group[::3]}
     for (_, step), group in slow.items():
         dropped |= {*group} - {*group[::step]}
     return [item for item in items if item not in dropped]

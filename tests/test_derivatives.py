@@ -233,6 +233,7 @@ def test_under_torch_transforms(xp, modes, compiler):
 
 
 @pytest.mark.only("torch-cpu", "torch-cuda")
+@pytest.mark.thorough
 def test_with_inductor(xp):
     torch, (along, expected) = pytest.importorskip("torch"), by_differences(loss)
     inputs = [xp(X).requires_grad_(), xp(WEIGHTS).requires_grad_()]

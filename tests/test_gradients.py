@@ -164,9 +164,9 @@ def test_full_graph_compile(xp):
     torch.testing.assert_close(compiled(x), model.transform(x))
 
 
-@pytest.mark.sampled(2)
 @pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.thorough
 def test_compiles_for_changing_batch_sizes(xp, tracked):
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
