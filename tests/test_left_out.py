@@ -151,6 +151,7 @@ def as_hdf5(path):
 
 
 def through_xarray(path, zarr_format):
+    pytest.importorskip("zarr")
     data = pytest.importorskip("xarray").Dataset({"x": (("a", "b"), np.where(GAPS, np.nan, CELLS))})
     options = {"encoding": {"x": {"_FillValue": -999.0}}, "consolidated": False}
     data.to_zarr(path, zarr_format=zarr_format, **options)
