@@ -29,6 +29,7 @@ LAYERS = [
         "_ledger",
         "_at_zero",
         "_roots",
+        "_zca",
         "_data",
     ),
     *("_centring", "_solvers", "_derivative", "_model", "_fit", "_resume"),

@@ -18,10 +18,13 @@ def root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Ar
 def inverse_root_change(backend: Backend, sizes: Array, change: Array, order: int) -> Array:
     """Return how the inverse of that root moves, on its support."""
     inverse = safe_inverse(backend.xp, sizes)
-    step = root_change(backend, sizes, change, order) * inverse[..., None]
-    if order > 1:
-        step = step - step @ step + spoilt_third(backend.xp, change)
-    return -step * as_row(inverse)
+    step = _inverse_step(root_change(backend, sizes, change, order) * inverse[..., None], order)
+    return (step + spoilt_third(backend.xp, change) if order > 1 else step) * as_row(inverse)
+
+
+def _inverse_step(relative: Array, order: int) -> Array:
+    """Return the inverse of ``I + relative`` less I, as a series up to this order."""
+    return -relative if order == 1 else relative @ relative - relative
 
 
 def spoilt_third(xp: Namespace, change: Array) -> Array:
@@ -39,6 +42,4 @@ def relative_change(backend: Backend, root: Array) -> tuple[Array, Array]:
 def inverse_root(backend: Backend, root: Array) -> Array:
     """Return the inverse of a model's `root` on its support, with two orders of derivatives."""
     inverse, change = relative_change(backend, root)
-    return (backend.eye(root.shape[-1], root.dtype) - change + change @ change) * inverse[
-        ..., None, :
-    ]
+    return (backend.eye(root.shape[-1], root.dtype) + _inverse_step(change, 2)) * as_row(inverse)

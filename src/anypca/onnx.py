@@ -9,6 +9,7 @@ from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
 from anypca._backends import HOST
 from anypca._estimator import PCA
+from anypca._model.affine import Affine
 from anypca._model.projection import Projection
 
 __all__ = ["register"]
@@ -42,8 +43,7 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
         )
     dtype = np.float64 if isinstance(rows.type, DoubleTensorType) else np.float32
     model = model._reduced()
-    projection: Any = Projection(HOST, model, HOST.wide, checked=False)
-    weights, origin = projection.affine()[0], model.mean.astype(dtype)
+    affine = Affine.of(Projection(HOST, model, HOST.wide, checked=False), dtype, one_product=True)
 
     def node(name: str, *inputs: Any, **attributes: Any) -> Any:
         make = getattr(onnx_ops, f"Onnx{name}")
@@ -55,6 +55,5 @@ def _convert(scope: Any, operator: Any, container: Any) -> None:
     if model.missing == "mean":
         rows = node("Where", node("IsNaN", rows), model.column_mean.astype(dtype), rows)
     # The mean is subtracted first, so that a large one costs no digits.
-    scores = node("MatMul", node("Sub", rows, origin), weights.astype(dtype))
-    rest = ((origin - model.mean) @ weights).astype(dtype)
-    node("Add", scores, rest, output_names=operator.outputs[:1]).add_to(scope, container)
+    scores = node("MatMul", node("Sub", rows, affine.origin), affine.weight.T)
+    node("Add", scores, affine.bias, output_names=operator.outputs[:1]).add_to(scope, container)

@@ -23,6 +23,7 @@ from anypca._ledger import beside, fetched, holder_for, on, same_float
 _MAX_SWEEPS = 8
 #: Squares alone, summed in a wider float than the data's, can spare three digits for the offset.
 _FAR_ORIGIN = 1e3
+#: The first rows of sparse data, which show the columns that are mostly filled.
 _SPARSE_SAMPLE = 256
 #: The share of its spread by which a column's origin is moved: far above an ulp of any run's sum.
 _JITTER = 0.03

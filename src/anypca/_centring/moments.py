@@ -19,7 +19,7 @@ from anypca._data.batches import Batch, naming_batch, open_batch
 from anypca._data.faults import refuse_bad_cells
 from anypca._data.inputs import checked_layout, refuse_other_width, shards_of
 from anypca._data.memory import DenseSource
-from anypca._data.opened import kept_names, widened
+from anypca._data.opened import kept_names, widened, widened_square
 from anypca._data.weights import Count, refuse_too_few
 from anypca._labels import Names, column_order, from_plain_labels, plain_labels
 from anypca._layout import Layout, from_plain_layout, kept_width, plain_layout
@@ -199,9 +199,7 @@ class Moments:
             if sums.unit is not None:
                 unit = beside(matrix, sums.unit)
                 matrix = matrix * unit[:, None] * unit
-            for _ in range(2):
-                matrix = widened(matrix, self._layout, math.nan).T
-            return self._handed_out(matrix)
+            return self._handed_out(widened_square(matrix, self._layout, math.nan))
 
     def _handed_out(self, x: Array) -> Array:
         destination = self._destination
@@ -308,8 +306,8 @@ class Moments:
         return replace(self, _summed=statistics, _waiting=(), _grain=grain[columns])
 
     def _grains(self) -> Any:
-        usual = self._backend.grain(self._backend.float_of(self._is_float32))
-        return usual if self._grain is None else self._grain
+        backend, grain = self._backend, self._grain
+        return backend.grain(backend.float_of(self._is_float32)) if grain is None else grain
 
     def _statistics(self) -> Statistics | None:
         if not self._waiting:

@@ -4,7 +4,7 @@ from typing import Any
 
 from anypca._backends import Array, Backend, backend_of
 from anypca._data.base import Block, Source, Walk
-from anypca._data.cells import cast, filled, mapped
+from anypca._data.cells import cast, mapped
 from anypca._labels import Names, listing
 
 #: Under this spread, the float32 numbers that CuPy takes for 0 would matter to the promise.
@@ -40,8 +40,8 @@ def refuse_bad_cells(
             row = int(xp.nonzero(bad_rows)[0][0])
             column = int(xp.argmax(backend.cast(backend.arange(data.shape[0]) == row, flag) @ bad))
             if test is xp.isnan and data.shape[0] > 1:
-                filled_rows = backend.full((data.shape[0],), 1.0, flag) @ bad
-                way_out += f" {_EMPTY_WAY_OUT}" * (int(filled_rows[column]) == data.shape[0])
+                nan_counts = backend.full((data.shape[0],), 1.0, flag) @ bad
+                way_out += f" {_EMPTY_WAY_OUT}" * (int(nan_counts[column]) == data.shape[0])
             raise BadCell(
                 f"Input contains {what} at row {first_row + row}, "
                 f"column {column_label(names, column)}. {way_out}"
@@ -77,7 +77,7 @@ def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
             if backend.all(xp.isfinite(sums)):
                 return (sums,)
             refuse_bad_cells(backend, block.data, gaps, block.rows.start, source.facts.names)
-        return (ones @ filled(backend, sizes, xp.zeros_like(sums)),)
+        return (ones @ mapped(backend, sizes, backend.without_nan),)
 
     return source.sum(terms, Walk(backend.wide))[0]
 

@@ -70,11 +70,11 @@ def _open_weighed_table(
     X: Any, names: Names | None, layout: Layout, others: bool, open_array: Any
 ) -> Input:
     """Pick the columns that have weight before any is converted: the others may hold text."""
-    from anypca._data.frames import labels_of, open_frame
+    from anypca._data.frames import open_frame
 
     if names and not others:
-        column_order(labels_of(X), names)
-    names = names or labels_of(X)
+        column_order(column_labels(X), names)
+    names = names or column_labels(X)
     layout = checked_layout(layout, names, len(names))
     opened = open_frame(X, kept_names(names, layout), True, open_array)
     return replace(opened, names=names, layout=layout)
@@ -252,9 +252,9 @@ def is_reader(X: Any) -> bool:
 
 
 def column_labels(table: Any) -> Names:
-    labels = getattr(table, "column_names", None) if hasattr(table, "schema") else None
-    labels = table.columns if labels is None else labels
-    return tuple(labels.tolist() if hasattr(labels, "tolist") else labels)
+    from anypca._data.frames import labels_of
+
+    return labels_of(table)
 
 
 def is_plain_matrix(X: Any) -> bool:

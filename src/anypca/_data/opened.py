@@ -180,3 +180,8 @@ def widened(values: Array, layout: Layout | None, fill: float = 0.0) -> Array:
     filler = backend.full((*values.shape[:-1], 1), fill, values.dtype)
     places = backend.from_numpy(places_among(kept, layout.width))
     return backend.xp.take(backend.xp.concat([values, filler], axis=-1), places, axis=-1)
+
+
+def widened_square(matrix: Array, layout: Layout | None, fill: float = 0.0) -> Array:
+    """Put them back into the last two axes."""
+    return widened(widened(matrix, layout, fill).mT, layout, fill).mT

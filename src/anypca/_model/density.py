@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from anypca._at_zero import safe_inverse
-from anypca._backends import Array, as_row, backend_of
-from anypca._data.opened import widened
+from anypca._backends import Array, Native, as_row, backend_of
+from anypca._data.opened import widened_square
 from anypca._model.arrays import ModelArrays
 from anypca._model.projection import Projection
 from anypca._options import MAX_SQUARE
@@ -92,4 +92,10 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
             within = growth[..., :-1, :-1] - spread * backend.eye(model.n_components, backend.wide)
             matrix = matrix + axes.mT @ within @ axes + spread * identity
         matrix = backend.cast(matrix * scale[..., None] * as_row(scale), model.components.dtype)
-        return widened(widened(matrix, layout).mT, layout).mT
+        return widened_square(matrix, layout)
+
+
+def implied_scatter(model: ModelArrays) -> Native:
+    """Return the scatter about their mean of rows that have exactly the model's covariance."""
+    scatter, mean = covariance(model, inverse=False) * (model.n_samples - 1), model.column_mean
+    return scatter if model.centered else scatter - model.n_samples * mean[:, None] * mean

@@ -157,11 +157,6 @@ class Projection:
         scores, _ = self.scores(data, first, self.weights, bulk)
         return scores @ self.axes if self.model.whiten == "zca" else scores
 
-    def affine(self) -> tuple[Array, Array]:
-        """Return the matrix and the bias that do what `transform` does."""
-        weights = self.weights @ self.axes if self.model.whiten == "zca" else self.weights
-        return weights, -self.origin @ weights
-
     def inverse_transform(self, data: Any, first: int, bulk: bool) -> Array:
         backend = self.backend
         scores: Array = cast(backend, data, self.dtype)

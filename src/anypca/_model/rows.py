@@ -95,8 +95,7 @@ def over_rows(
             "This model was fitted under vmap with feature_axes; use it under vmap too."
         )
     reduced = model._reduced()
-    tracked = backend_of(model.components).tracks_gradient(model.components)
-    opened = open_input(X, names, view=not tracked, layout=layout, others=True)
+    opened = _opened(model, X, names, layout)
     if not opened.data.ndim:
         raise ValueError("Expected rows of numbers, got a single value. Reshape your data.")
     refuse_other_width(opened.shape[-1], model.n_components if of_scores else reduced.n_features)
@@ -113,10 +112,14 @@ def over_rows(
     return result if out is not None else labelled(model, result, opened, X, columns)
 
 
+def _opened(model: ModelArrays, X: Any, names: Names | None, layout: Layout | None) -> Input:
+    tracked = backend_of(model.components).tracks_gradient(model.components)
+    return open_input(X, names, view=not tracked, layout=layout, others=True)
+
+
 def opened_flat(model: ModelArrays, X: Any) -> tuple[Input, Input]:
     """Return `X` opened for a model, and the same as a matrix whose results get no labels."""
-    tracked = backend_of(model.components).tracks_gradient(model.components)
-    opened = open_input(X, model.feature_names, view=not tracked, layout=model.layout, others=True)
+    opened = _opened(model, X, model.feature_names, model.layout)
     is_matrix = len(opened.shape) in (0, 2)
     matrix = opened if is_matrix else folded(opened, Layout((-1,)), lazily=False)
     return opened, replace(matrix, table_library=None, rows=None, index=None)

@@ -112,6 +112,11 @@ def with_fixed_signs(backend: Backend, axes: Array, tie: float) -> Array:
     return axes * (lead / xp.abs(lead))
 
 
+def pointing_as(backend: Backend, axes: Array, others: Array) -> Array:
+    """Give each axis the sign that points it the way of its counterpart."""
+    return backend.xp.where(backend.dots(axes, others, -1)[..., None] < 0, -axes, axes)
+
+
 def _sized(x: Array, size: int, axis: int) -> Array:
     """Cut an axis to this size, or pad it with zeros: there may be more components than rows."""
     if x.shape[axis] == size:

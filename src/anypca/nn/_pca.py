@@ -1,12 +1,13 @@
 """`nn.PCA`: a projection whose basis follows the batches."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from anypca._accuracy import SINGLE
 from anypca._backends import Native, backend_of, torch_private, torch_ranks
 from anypca._backends.torch import on_device, tensor_device
 from anypca._backends.torch_precision import FULL_PRECISION
@@ -16,13 +17,16 @@ from anypca._fit import fit_with
 from anypca._layout import Layout
 from anypca._ledger import on
 from anypca._model import PCAModel, assemble
+from anypca._model.affine import Affine
+from anypca._model.density import implied_scatter
 from anypca._model.projection import Projection
 from anypca._model.rows import over_rows
 from anypca._options import Options, Whiten, check_whole, refuse_newer
-from anypca._solvers.solution import ARRAYS, Report
+from anypca._solvers.solution import ARRAYS, Report, pointing_as
 from anypca.nn import _sums
 from anypca.nn._layer import RUNNING, Layer
 from anypca.nn._replay import is_repeated
+from anypca.nn._schedule import schedule
 
 _STATE_VERSION = 2
 _REPORT = Report("covariance", "the layer holds running moments", 1)
@@ -30,22 +34,9 @@ _REPORT = Report("covariance", "the layer holds running moments", 1)
 _SKEW = 1e-4
 #: The error of a `Linear`'s scores, in deviations, up to which it stands for the layer.
 _LINEAR_ERROR, _LINEAR_ULPS = 2e-4, 32
-
-
-class _Affine(NamedTuple):
-    """Scores are ``linear(x - origin, weight, bias)`` or, for a mild mean, with `whole_bias`."""
-
-    weight: Tensor
-    origin: Tensor
-    bias: Tensor
-    whole_bias: Tensor
-    #: The axes that turn ZCA's scores back; otherwise empty.
-    turn: Tensor
-
-
-#: The buffers that hold an `_Affine` in float32. They are part of the state, so that they follow a
+#: The buffers that hold an `Affine` in float32. They are part of the state, so that they follow a
 #: copy through `.data`, which cannot be noticed without waiting for the device.
-_READY = tuple(f"ready_{name}" for name in _Affine._fields)
+_READY = tuple(f"ready_{name}" for name in Affine._fields)
 
 
 class PCA(Layer):
@@ -177,7 +168,7 @@ class PCA(Layer):
         layer = cls(model.n_features, model.n_components, **own | options)
         layer.like = layer.like.to(model.components.dtype)
         with torch.no_grad():
-            layer._store_model(model)
+            layer._store_model(model, model.n_samples)
             if not layer.frozen:
                 layer._store_moments_of(layer._model(model.n_samples))
                 layer.tally[2] = model.components.dtype == torch.float32
@@ -186,12 +177,9 @@ class PCA(Layer):
 
     def _store_moments_of(self, model: Native) -> None:
         """Keep the moments of rows that would have exactly the model's covariance."""
-        n, mean = model.n_samples, model.column_mean
-        self.running_count.copy_(torch.tensor([n, n, 1], device="cpu"))
-        self.running_origin.copy_(mean)
-        self.running_scatter.copy_(model.covariance() * (n - 1))
-        if not model.centered:
-            self.running_scatter.addr_(mean, mean, alpha=-n)
+        self.running_count.copy_(torch.tensor([model.n_samples, model.n_samples, 1], device="cpu"))
+        self.running_origin.copy_(model.column_mean)
+        self.running_scatter.copy_(implied_scatter(model))
 
     @property
     def model(self) -> PCAModel:
@@ -204,9 +192,9 @@ class PCA(Layer):
             )
         return self._model(n_samples).to(self.like)
 
-    def _model(self, n_samples: int = 2) -> PCAModel:
+    def _model(self, n_samples: int = 2, read: Any = Tensor.clone) -> PCAModel:
         # Copies, so that a refresh or a broadcast of buffers cannot alter what backward needs.
-        arrays = {name: getattr(self, name).clone() for name in ARRAYS}
+        arrays = {name: read(getattr(self, name)) for name in ARRAYS}
         options = self.options
         facts: dict[str, Any] = {
             "centered": options.center,
@@ -219,16 +207,10 @@ class PCA(Layer):
 
     # The projection
 
-    def _projection(self) -> Projection:
-        backend = on_device(self.components.device)
-        return Projection(backend, self._model(), backend.wide, checked=False)
-
-    def _affine(self, dtype: torch.dtype) -> _Affine:
-        projection: Native = self._projection()
-        weight, mean, origin = projection.weights.T, projection.mean, projection.mean.to(dtype)
-        turn = projection.axes if self.options.whiten == "zca" else projection.axes[:0]
-        parts = (weight, origin, (weight * (origin - mean)).sum(1), (weight * -mean).sum(1), turn)
-        return _Affine(*(part.to(dtype) for part in parts))
+    def _projection(self, read: Any = Tensor.clone) -> Projection:
+        model = self._model(read=read)
+        backend = backend_of(model.components)
+        return Projection(backend, model, backend.wide, checked=False)
 
     def _of_rows(self, x: Tensor, mask: Tensor | None, groups: list[Any] | None) -> Tensor:
         backend = on_device(x.device)
@@ -248,13 +230,13 @@ class PCA(Layer):
                 scores = _projected(x, affine, is_mild)
         return scores.to(backend.working_dtype(x.dtype)) if traced else scores
 
-    def _basis_for(self, dtype: torch.dtype, is_kept: bool, traced: bool) -> tuple[_Affine, bool]:
+    def _basis_for(self, dtype: torch.dtype, is_kept: bool, traced: bool) -> tuple[Affine, bool]:
         if traced or dtype != torch.float32:
-            return self._affine(dtype), False
+            return Affine.of(self._projection(), dtype), False
         weight, origin, bias, whole_bias, turn = self._held(_READY)
         if is_kept:  # A refresh, or a broadcast of the buffers, may come before the backward pass.
             weight, turn = weight.clone(), turn.clone() if len(turn) else turn.new_empty(0)
-        return _Affine(weight, origin, bias, whole_bias, turn), self._is_mild
+        return Affine(weight, origin, bias, whole_bias, turn), self._is_mild
 
     def inverse(self, scores: Tensor) -> Tensor:
         """Return the rows that have these scores, along `channel_dim` and in their dtype.
@@ -298,10 +280,10 @@ class PCA(Layer):
                     f"The mean is too large beside the spread for a Linear in {dtype}, which "
                     "subtracts it after the product. Keep this layer, or call double() first."
                 )
-            weights, bias = projection.affine()
+            weight, _, _, bias, _ = Affine.of(projection, dtype, one_product=True)
         layer = torch.nn.Linear(self.n_features, len(bias), device="meta")  # No random draws.
-        layer.weight = torch.nn.Parameter(weights.T.to(dtype).contiguous())
-        layer.bias = torch.nn.Parameter(bias.to(dtype))
+        layer.weight = torch.nn.Parameter(weight.contiguous())
+        layer.bias = torch.nn.Parameter(bias)
         return layer
 
     # Learning
@@ -330,24 +312,18 @@ class PCA(Layer):
         if not torch_private.may_be_repeated():
             return None
         affine, is_mild = self._basis_for(dtype, is_kept=False, traced=False)
-        basis = (_Affine(*(part.clone() for part in affine)), is_mild)
+        basis = (Affine(*(part.clone() for part in affine)), is_mild)
         self._replay.record(rows, mask, basis)
         return basis
 
     def _is_due(self, counted: Tensor) -> bool:
         """Tell whether to refresh now, and note how soon that can next be so."""
-        every, facts = self.refresh_every or 1, [counted, self.deviations[-1] == 0]
-        batches, basis_rows, _, counts, has_nulls = torch.cat(
-            [self.tally, torch.stack(facts)]
-        ).tolist()
-        # Nulls may be there to stay, so they are looked at again only as the batches double.
-        is_short = basis_rows <= self.n_components
-        doubled = has_nulls and not batches & (batches - 1)
-        self._calls_left = every - batches % every
-        if is_short or has_nulls or not batches % every:
-            self._calls_left = min(self._calls_left, (1 << batches.bit_length()) - batches)
-        self._calls_left = 1 if is_short else self._calls_left
-        return bool(counts and (is_short or doubled or not batches % every))
+        facts = torch.cat([self.tally, torch.stack([counted, self.deviations[-1] == 0])])
+        batches, basis_rows, _, counts, has_nulls = facts.tolist()
+        is_due, self._calls_left = schedule(
+            batches, self.refresh_every or 1, basis_rows <= self.n_components, bool(has_nulls)
+        )
+        return bool(counts) and is_due
 
     def refresh(self) -> None:
         """Recompute the basis from the running moments, once they hold two rows."""
@@ -372,28 +348,28 @@ class PCA(Layer):
         options = replace(self.options, start=previous if basis_rows > self.n_components else None)
         with backend.guard(scatter.shape[0] ** 2, on_device(self.components.device)):
             model = fit_with(moments, options)[0]
-            axes = model.components
-            if basis_rows:  # Each axis points the way that it did.
-                turned = backend.dots(axes, previous, -1)[:, None] < 0
-                model = model._with(components=backend.xp.where(turned, -axes, axes))
-        self._store_model(model._with(n_samples=count.rows))
+            axes = pointing_as(backend, model.components, previous) if basis_rows else None
+        self._store_model(model, count.rows, axes)
         for group in groups:  # Unlike machines could round their way to different bases.
             for name in ARRAYS:
                 torch_ranks.take_first(getattr(self, name), group)
         self._derive()
 
-    def _store_model(self, model: PCAModel) -> None:
-        for name in ARRAYS:
-            getattr(self, name).copy_(on(on_device(self.components.device), getattr(model, name)))
-        self.tally[1].fill_(model.n_samples)
+    def _store_model(self, model: PCAModel, rows: int, axes: Native = None) -> None:
+        backend = on_device(self.components.device)
+        for name, buffer in zip(ARRAYS, self._held(ARRAYS), strict=True):
+            given = axes if name == "components" and axes is not None else getattr(model, name)
+            buffer.copy_(on(backend, given))
+        self.tally[1].fill_(rows)
 
     def _derive(self) -> None:
-        backend = on_device(self.components.device)
-        with backend.guard():
-            for buffer, value in zip(self._held(_READY), self._affine(torch.float32), strict=True):
-                buffer.copy_(value)
-            single = backend.precision(torch.float32)
-            is_mild = self._projection().bears_bias(single.eps, single.relative)
+        own, holder = on_device(self.components.device), backend_of(_viewed(self.components))
+        with holder.guard():
+            projection = self._projection(read=_viewed)
+            affine = Affine.of(projection, holder.xp.float32)
+            is_mild = projection.bears_bias(SINGLE.eps, SINGLE.relative)
+        for buffer, value in zip(self._held(_READY), affine, strict=True):
+            buffer.copy_(on(own, value))
         self._is_mild, self._stamp = is_mild and bool(self.tally[1]), self._stamped(ARRAYS)
 
     def _follow_buffers(self) -> None:
@@ -449,10 +425,10 @@ class PCA(Layer):
         )
 
 
-def _projected(x: Tensor, affine: _Affine, is_mild: bool) -> Tensor:
+def _projected(x: Tensor, affine: Affine, is_mild: bool) -> Tensor:
     weight, origin, bias, whole_bias, turn = affine
     x = x if x.dtype == weight.dtype else x.to(weight.dtype)
-    scores = linear(x, weight, whole_bias) if is_mild else linear(x - origin, weight, bias)
+    scores: Tensor = linear(x, weight, whole_bias) if is_mild else linear(x - origin, weight, bias)
     return scores @ turn if turn.numel() else scores
 
 

@@ -1,20 +1,16 @@
 """`nn.Whiten`: decorrelated batch normalisation (Huang, Yang, Lang and Deng, 2018)."""
 
-import functools
-from collections.abc import Collection
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from anypca._accuracy import ONE_PASS_DOUBLE
-from anypca._at_zero import safe_inverse, safe_root
-from anypca._backends import Native, backend_of, torch_private, torch_ranks
+from anypca._backends import torch_private, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_autograd import known_product
 from anypca._data.weights import Count
 from anypca._options import check_eps, check_whole
-from anypca._roots import inverse_root_change
+from anypca._zca import Zca, less_mean
 from anypca.nn import _sums
 from anypca.nn._layer import RUNNING, Layer
 from anypca.nn._replay import is_repeated
@@ -123,7 +119,8 @@ class Whiten(Layer):
         # No guard reaches a compiled product, but nothing lowers float64.
         inner = backend.wide if traced else dtype
         with backend.guard():
-            return (_less(rows, origin, offset, inner) @ whitening.to(inner, copy=True)).to(dtype)
+            centred: Tensor = less_mean(backend, rows, origin, offset, inner)
+            return (centred @ whitening.to(inner, copy=True)).to(dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _by_batch(self, rows: Tensor, mask: Tensor | None, given: Any) -> Tensor:
@@ -134,7 +131,7 @@ class Whiten(Layer):
         count = int(batch.counts * batch.rows)
         with backend.guard():
             if count > 1:
-                centred = _less(rows, batch.origin, batch.offset, dtype)
+                centred = less_mean(backend, rows, batch.origin, batch.offset, dtype)
                 white = self._whitened(centred, mask, batch.scatter / (count - 1), count, groups)
             elif is_repeated():
                 white = self._by_running(rows, self._replay.find(rows, mask))
@@ -154,16 +151,15 @@ class Whiten(Layer):
         def real(rows: Tensor) -> Tensor:
             return rows if mask is None else torch.where(mask.reshape(-1, 1), rows, 0)
 
-        sizes, axes = _spectrum(covariance, self.eps)
-        whitening: Native = _inverse_root(sizes, axes).to(centred.dtype)
-        centred = real(centred)
+        zca, centred = Zca.of(covariance, self.eps), real(centred)
         if backend.tracks_gradient(centred):
             # The constants get the derivatives of the mean and covariance that they are.
             sums = centred.sum(-2, keepdim=True)
             centred = real(centred - torch_ranks.shared(sums - sums.detach(), groups) / count)
             live = torch_ranks.shared(known_product(centred), groups) / (count - 1)
-            rule = functools.partial(_increments, sizes, axes)
-            whitening = backend.with_derivatives({"W": whitening}, rule, live, None)["W"]
+            whitening = zca.live_matrix(live)
+        else:
+            whitening = zca.matrix().to(centred.dtype)
         white: Tensor = centred @ whitening
         return white
 
@@ -198,7 +194,7 @@ def _of_running(sizes: Tensor, scatter: Tensor, eps: float) -> Tensor:
     if count.rows < 2 or count.dof <= 0:
         return torch.ones_like(scatter[..., 0]).diag_embed()
     with on_device(scatter.device).guard():
-        whitening: Tensor = _inverse_root(*_spectrum(scatter / count.dof, eps))
+        whitening: Tensor = Zca.of(scatter / count.dof, eps).matrix()
     return whitening
 
 
@@ -211,31 +207,3 @@ def _up_to_date(
 
 
 _up_to_date.register_fake(lambda kept, *_: torch.empty_like(kept))
-
-
-def _less(rows: Tensor, origin: Tensor, offset: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Subtract a mean that has more digits than `dtype`."""
-    near = (origin if offset is None else origin + offset).to(dtype)
-    rest = origin - near if offset is None else origin - near + offset
-    return (rows.to(dtype) - near[:, None]).sub_(rest.to(dtype)[:, None])
-
-
-def _spectrum(covariance: Tensor, eps: float) -> tuple[Native, Native]:
-    """Return the roots of the variances plus `eps`, and their axes as rows."""
-    backend = on_device(covariance.device)
-    values, axes = backend.top_eigh(covariance, covariance.shape[-1])
-    null = values <= ONE_PASS_DOUBLE.floor**2 * values[..., :1]
-    return safe_root(backend.xp, backend.xp.where(null, 0.0, values) + eps), axes
-
-
-def _inverse_root(sizes: Native, axes: Native) -> Native:
-    return (axes.mT * safe_inverse(backend_of(sizes).xp, sizes)[..., None, :]) @ axes
-
-
-def _increments(
-    sizes: Native, axes: Native, order: int, _: Collection[str], live: Native, __: None
-) -> dict[str, Native]:
-    backend = on_device(live.device)
-    sizes, axes = sizes.to(live.dtype), axes.to(live.dtype)
-    change = inverse_root_change(backend, sizes, axes @ (live - live.detach()) @ axes.mT, order)
-    return {"W": axes.mT @ change @ axes}
