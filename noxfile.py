@@ -105,6 +105,15 @@ def lowest(session):
     pytest(session, "--backend=numpy", "--backend=strict")
 
 
+@nox.session(python="3.15")
+def newest(session):
+    """Run the suite on the newest Python and torch, without h5py, which has no build there."""
+    install(session, "test", "strict", "jax", "dask")
+    data = [each for each in nox.project.dependency_groups(PROJECT, "data") if each != "h5py"]
+    session.install("--quiet", "--no-compile", "torch", *data)
+    pytest(session)
+
+
 @nox.session(reuse_venv=False)
 def bare(session):
     """Install a wheel with no extras, then the last commit by its git URL, and use each."""

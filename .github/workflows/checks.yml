@@ -16,9 +16,10 @@ jobs:
       fail-fast: false
       matrix:
         session: [lint, types, bare, lowest, dask, interop, examples, tests]
-        python: ["3.11"]
+        python: ["3.14"]
         include:
           - { session: tests, python: "3.14", options: --thorough }
+          - { session: newest, python: "3.15" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

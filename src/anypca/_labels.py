@@ -5,11 +5,11 @@ import decimal
 import importlib
 import importlib.util
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Names: TypeAlias = tuple[Hashable, ...]
+type Names = tuple[Hashable, ...]
 
 
 class Level(NamedTuple):

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-NComponents: TypeAlias = int | float | Literal["mle", "threshold", "parallel"] | None
-Whiten: TypeAlias = bool | Literal["zca"]
+type NComponents = int | float | Literal["mle", "threshold", "parallel"] | None
+type Whiten = bool | Literal["zca"]
 
 SOLVERS = ("auto", "covariance", "gram", "krylov", "svd", "randomized")
 #: The widest square matrix that is ever formed: 2 GB in float64.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import array_api_compat
 import numpy as np
@@ -15,12 +15,10 @@ from anypca._backends.sparse import SparseFormat
 from anypca._backends.types import Array, DType, HostArray, Native
 
 #: From an order, the names wanted, the rows and their weights: zeros with the right derivatives.
-Increments: TypeAlias = Callable[[int, Collection[str], Array, Array | None], dict[str, Array]]
+type Increments = Callable[[int, Collection[str], Array, Array | None], dict[str, Array]]
 #: Splits an object into arrays and a hashable remainder, and joins the two again.
-Flatten: TypeAlias = Callable[[Any], tuple[list[Array], Any]]
-Unflatten: TypeAlias = Callable[[Any, Sequence[Array]], Any]
-T = TypeVar("T")
-R = TypeVar("R")
+type Flatten = Callable[[Any], tuple[list[Array], Any]]
+type Unflatten = Callable[[Any, Sequence[Array]], Any]
 
 #: A library's own product is trusted with sums this long. Solvers measure what that costs.
 _LONGEST_PRODUCT = 8 * RUN
@@ -42,7 +40,7 @@ class Threads:
     def workers(self) -> int:
         return 1
 
-    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
+    def map[T, R](self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         return [function(share) for share in shares]
 
     def stop_if_abandoned(self) -> None:

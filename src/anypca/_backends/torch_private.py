@@ -1,6 +1,6 @@
 """Every use of torch that has no public API. `tests/test_torch_private.py` checks each."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
@@ -31,7 +31,7 @@ def may_be_repeated() -> bool:
 
 
 #: Some buffers by name, each with the number of times that it has been written to.
-Stamp: TypeAlias = list[tuple[str, torch.Tensor, int]]
+type Stamp = list[tuple[str, torch.Tensor, int]]
 
 
 class StatefulModule(torch.nn.Module):

@@ -1,15 +1,15 @@
 """The types of arrays and namespaces of the array API standard, as far as they are used here."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-DType: TypeAlias = Any
-HostArray: TypeAlias = NDArray[Any]
+type DType = Any
+type HostArray = NDArray[Any]
 #: An array as its own library types it: in a backend's overrides, and between libraries.
-Native: TypeAlias = Any
-Function: TypeAlias = Callable[..., "Array"]
+type Native = Any
+type Function = Callable[..., "Array"]
 
 
 class Array(Protocol):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from anypca._accuracy import DOUBLE, ONE_PASS_DOUBLE, RUN, Precision
 from anypca._backends import Array, Backend, DType
@@ -65,7 +65,7 @@ class Facts(NamedTuple):
         return self._replace(passes=Passes())
 
 
-Visit: TypeAlias = Callable[[Iterable[Block]], Any]
+type Visit = Callable[[Iterable[Block]], Any]
 
 
 def add(first: Any, second: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from anypca._backends import Array, Backend, DType, as_row
 
@@ -83,9 +83,6 @@ class Sparse:
             yield slice(start, stop), self.rows(start, stop).dense()
 
 
-_Block = TypeVar("_Block", Array, Sparse)
-
-
 def mapped(backend: Backend, data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
     """Apply ``function(cells, *their columns' values)``, which must keep 0 at 0."""
     if isinstance(data, Sparse):
@@ -125,7 +122,7 @@ def shifted(backend: Backend, data: Any, origin: Array, unit: Array | None = Non
     return Sparse.of(backend, data.native + shift)
 
 
-def weighted(backend: Backend, data: _Block, weights: Array | None) -> _Block:
+def weighted[Block: (Array, Sparse)](backend: Backend, data: Block, weights: Array | None) -> Block:
     """Multiply each row by the root of its weight, so that cross products carry the weight."""
     if weights is None:
         return data

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -22,11 +22,11 @@ from anypca._model.projection import Projection
 from anypca._solvers.solution import ARRAYS
 
 #: Takes the projection, a block, the index of its first row, and whether it is one of many.
-RowFunction: TypeAlias = Callable[[Projection, Any, int, bool], Array]
+type RowFunction = Callable[[Projection, Any, int, bool], Array]
 
 #: What the columns of a result are: these names, one number of this name, the features (None), or
 #: several such numbers, into which this function splits them.
-Columns: TypeAlias = Names | str | Callable[[Array], dict[str, Array]] | None
+type Columns = Names | str | Callable[[Array], dict[str, Array]] | None
 
 #: Up to this many cells are done at once, without threads.
 SMALL_CELLS = 2**16

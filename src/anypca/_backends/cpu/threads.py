@@ -17,7 +17,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from anypca._backends.base import R, T, Threads
+from anypca._backends.base import Threads
 from anypca._backends.cpu import own_limit
 
 _RETRY_SECONDS = 0.02
@@ -153,7 +153,7 @@ class Cores(Threads):
         workers = min(self._workers, _cap.get())
         return workers if free and workers < sys.maxsize else 1
 
-    def map(self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
+    def map[T, R](self, function: Callable[[T], R], shares: Sequence[T]) -> list[R]:
         """Divide the shares among this thread and as many of the pool's as there are cores."""
 
         def run(start: int) -> list[R]:
