@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
-from reference import assert_promise, assert_same, normal
+from reference import assert_promise, assert_same, normal, tolerance
 
 import anypca
 
@@ -31,6 +31,66 @@ def test_promise_with_a_heavy_column(xp, dtype, solver, options, shape, count, f
     X[:, 3] = np.where(np.arange(len(X)) == 7, 0, 50 + normal(len(X), seed=1))
     model = anypca.fit(sparse(xp, X), count, solver=solver, **options)
     assert_promise(model, X, xp, **options)
+
+
+def words(n, d, dtype="float64", per_row=40):
+    """Return rows of a few counts each, from a vocabulary with Zipf's frequencies."""
+    X, rng = np.zeros((n, d), dtype), np.random.default_rng(0)
+    np.add.at(X, (np.arange(n)[:, None], rng.zipf(1.2, (n, per_row)) % d), 1)
+    return X
+
+
+@pytest.fixture
+def gram_products(monkeypatch):
+    """Count the products on the side of the rows."""
+    from anypca._centring.operator import Centred
+
+    calls, apply_gram = [], Centred.apply_gram
+    monkeypatch.setattr(Centred, "apply_gram", lambda *args: calls.append(1) or apply_gram(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", "scaled", "offset", "steep", "tied", "weighted", "share"]
+)
+def test_krylov_on_the_side_of_the_rows(xp, dtype, kind, gram_products):
+    X, options = words(160, 900, dtype), {"scale": kind == "scaled"}
+    repeats = np.arange(160) % 4 if kind == "weights" else None
+    if kind == "offset":
+        X[:, 5] += 1e4
+    if kind == "steep":
+        X[:, 1:4] *= np.array([1e6, 1e4, 1e2], dtype)
+    if kind == "tied":
+        X = np.eye(900, dtype=dtype)[np.arange(160) % 40]
+    weights = None if repeats is None else xp.convert(repeats.astype(dtype))
+    count = 0.8 if kind == "share" else 6
+    model = anypca.fit(sparse(xp, X), count, solver="krylov", sample_weight=weights, **options)
+    assert gram_products
+    assert_promise(model, X, xp, repeats=repeats, **options)
+
+
+def test_krylov_on_the_side_of_the_rows_fills_gaps_and_null_axes(xp, gram_products):
+    X = np.tile(words(4, 900), (40, 1))
+    X[::7, 1] = np.nan
+    model = anypca.fit(sparse(xp, X), 8, solver="krylov", missing="mean")
+    assert gram_products
+    assert_same(model, anypca.fit(X, 8, solver="svd", missing="mean"), xp, tolerance(xp))
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("solver", ["krylov", "gram"])
+def test_wide_data_is_read_in_panels(xp, dtype, solver, monkeypatch):
+    from anypca._data.memory import SparseSource
+
+    panels, block = set(), SparseSource.block
+    monkeypatch.setattr(
+        SparseSource, "block", lambda *args: panels.add(args[1].shape) or block(*args)
+    )
+    X = words(100, 60_000, dtype, per_row=2000)
+    X[:, 50_000] += 1e4
+    assert_promise(anypca.fit(sparse(xp, X), 4, solver=solver), X)
+    assert any(width < 60_000 for _, width in panels)
 
 
 def test_everything_works_as_on_dense_data(xp):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from reference import assert_promise, one_of
+from reference import assert_promise, normal, one_of
 from structured import KINDS, ORDERS, near_copies, one_hot, repeated
 from test_leading import one_hot as sparse_one_hot
 from test_leading import one_hot_variances
@@ -75,3 +75,10 @@ def test_sparse_classes_of_falling_size(xp):
     model = anypca.fit(xp.convert_sparse(sparse_one_hot(sizes, 0.7)), 10, solver="krylov")
     truth = one_hot_variances(sizes, float(np.float32(0.7)))[:10]
     assert_allclose(xp.numpy(model.explained_variance), truth, rtol=1e-4)
+
+
+@pytest.mark.parametrize("period", [2, 6, 10, 35])
+def test_periodic_rows_take_one_pass(period):
+    centres = 10 * np.random.default_rng(0).standard_normal((period, 40))
+    X = np.tile(centres, (78_400 // period, 1)) + normal(78_400 // period * period, 40) / 100
+    assert anypca.fit(X.astype("float32"), 1, solver="covariance").report.passes == 1

@@ -25,6 +25,8 @@ _MAX_SWEEPS = 8
 _FAR_ORIGIN = 1e3
 #: The first rows of sparse data, which show the columns that are mostly filled.
 _SPARSE_SAMPLE = 256
+#: The product of the primes that usual periods are made of.
+_PERIODS = 2 * 3 * 5 * 7
 #: The share of its spread by which a column's origin is moved: far above an ulp of any run's sum.
 _JITTER = 0.03
 
@@ -110,6 +112,9 @@ def _guess_origin(source: Resident, unit: Array | None, request: Request) -> Arr
         # With 2√n rows in the sample, one outlier cannot pull the origin too far.
         size = min(max(32, 2 * math.isqrt(rows)), max(4, backend.block_budget // (16 * width)))
         step = max(1, rows // size)
+        # Periodic rows must not all be sampled in one phase, where a second sweep would be dear.
+        while step > 10 and math.gcd(step, _PERIODS) > 1:
+            step += 1
     sample = source.data[..., ::step, :]
     if unit is not None:
         sample = backend.cast(sample, unit.dtype) / as_row(unit)

@@ -194,6 +194,20 @@ class Centred:
         product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(rows.shape)))
         return backend.cast(product * blocks.factor, self.dtype), squares
 
+    def apply_gram(self, mix: Array) -> tuple[Array, Array]:
+        """Return ``mix @ Z @ Z.T`` and the squared lengths of ``mix @ Z``."""
+        backend, blocks = self.backend, self.blocks()
+
+        def terms(block: Block) -> tuple[Array, Array]:
+            parts, factor = blocks.parts(block, thin=True), blocks.factor[block.columns]
+            along = blocks.combined(block, parts, mix)
+            along *= factor
+            wide = backend.cast(along, backend.wide)
+            return blocks.scores(block, parts, along * factor).T, backend.dots(wide, wide, -1)
+
+        product, squares = self.source.sum(terms, Walk(self.dtype, math.prod(mix.shape), COLUMNS))
+        return backend.cast(product, self.dtype), squares
+
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""
         blocks, mix = self.blocks(), self._sent(mix)

@@ -1,9 +1,12 @@
 """Dense and sparse data that can be sliced without copying, memory maps included."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from anypca._backends import LARGE_WIDTH, MB, Array, Backend
 from anypca._data.base import COLUMNS, ROWS, Block, Facts, Source, Visit, Walk, add
@@ -14,6 +17,11 @@ from anypca._data.weights import Count
 _RESULT_BUDGET = 48 * MB
 #: Operations that make a thread worth waking.
 _WORK_PER_THREAD = 3e7
+#: The dense cells that take as long to pass over as a sparse one.
+_SPARSE_CELL = 8
+#: What a sparse product reads and writes for each column, and the cells that a line must have to
+#: cost as much as its own upkeep.
+_THIN_ROW_BYTES, _LEAST_ROW = 64, 4
 #: So few cells are one block on any device.
 _ONE_BLOCK = 2**10
 #: Sparse products add up row by row, which float32 can only do for so long.
@@ -107,7 +115,7 @@ class DenseSource(Resident):
         workers = self.workers(length * width, walk)
         shares = max(1, workers)
         line_bytes = width * self.backend.precision(walk.dtype).bytes
-        step = max(self.backend.best_block // line_bytes, 8 * walk.result_cells // width)
+        step = max(self.backend.best_block // line_bytes, 16 * walk.result_cells // width)
         step = max(1, min(step, self.backend.block_budget // (shares * line_bytes)))
         step -= step % 64 if step > 64 else 0
         share = -(-length // shares)
@@ -128,7 +136,8 @@ class SparseSource(Resident):
 
     @functools.cached_property
     def row_blocks(self) -> list[Block]:
-        n, workers = self.shape[0], self.backend.threads.workers()
+        n, cells = self.shape[0], _SPARSE_CELL * (self.nonzeros or 0)
+        workers = self.workers(cells, Walk(self.dtype))
         pieces = max(
             n / SPARSE_BLOCK_ROWS, 16 * workers * (self.nonzeros or 0) / self.backend.block_budget
         )
@@ -136,12 +145,31 @@ class SparseSource(Resident):
         spans = [slice(start, min(start + step, n)) for start in range(0, n, step)]
         return [self.block(self.data.rows(span.start, span.stop), span) for span in spans]
 
+    def _one_panel(self) -> list[Block]:
+        return [self.block(self.data, slice(0, self.shape[1]), COLUMNS)]
+
+    @functools.cached_property
+    def column_blocks(self) -> list[Block]:
+        """A copy in panels of about equal work, whose part of a thin matrix stays in the cache."""
+        (n, d), backend, stored = self.shape, self.backend, self.nonzeros or 0
+        count = min(d * _THIN_ROW_BYTES // backend.best_block, stored // (_LEAST_ROW * n))
+        workers = max(1, self.workers(_SPARSE_CELL * stored, Walk(self.dtype)))
+        count = -(-max(1, count) // workers) * workers
+        if count == 1:
+            return self._one_panel()
+        columns = self.data.T
+        work = backend.to_numpy(columns.starts) + _LEAST_ROW * np.arange(d + 1)
+        edges = np.unique(np.searchsorted(work, np.linspace(0, work[-1], count + 1))).tolist()
+        pairs = itertools.pairwise(edges)
+        return [self.block(columns.rows(a, b).T, slice(a, b), COLUMNS) for a, b in pairs]
+
     def fold(self, visit: Visit, walk: Walk) -> Any:
-        if walk.axis == COLUMNS:
-            blocks = [self.block(self.data, slice(0, self.shape[1]), COLUMNS)]
-        else:
+        if walk.axis == ROWS:
             blocks = self.row_blocks
-        workers = self.workers(8 * (self.nonzeros or 0), walk)
+        else:  # Each panel would add a whole Gram matrix.
+            is_thin = walk.result_cells < self.shape[0] ** 2
+            blocks = self.column_blocks if is_thin else self._one_panel()
+        workers = self.workers(_SPARSE_CELL * (self.nonzeros or 0), walk)
         share = -(-len(blocks) // max(1, workers))
         runs: list[Iterable[Block]] = [
             blocks[at : at + share] for at in range(0, len(blocks), share)

@@ -23,8 +23,14 @@ _STEP_CALLS, _PASS_CALLS = 50, 35
 _CHANGE, _THIN_READ, _FORMED_READ = 0.8, 0.55, 0.4
 #: Operations for each dense cell and vector of a thin product, and of an orthogonalisation.
 _THIN_WORK, _ORTHOGONAL_WORK = 3.2, 14
-#: Operations for a sparse cell: in a pass, for each vector, and for each pair in a cross product.
-_SPARSE_PASS, _SPARSE_VECTOR, _SPARSE_PAIR = 300, 26, 3000.0
+#: Reads of a vector, as it is scaled, centred and widened around its product with the data.
+_VECTOR_READS = 5
+#: Operations for a sparse cell: in a pass, and for each vector.
+_SPARSE_PASS, _SPARSE_VECTOR = 300, 26
+#: And for a pair of them in a line of mean length. Columns differ in length more than rows do.
+_SPARSE_PAIR = {"covariance": 900.0, "gram": 3000.0}
+#: Counts and text have flat floors, on which Krylov takes so many times its usual steps.
+_SPARSE_FLATNESS = 1.3
 #: Reads of memory for a cell of a sparse matrix's dense runs.
 _DENSIFYING = 6
 #: A decomposition's cubic work, and the factor for float64.
@@ -134,18 +140,17 @@ def through_data(problem: Any) -> Operator:
     per_cell, per_vector = _THIN_READ * problem.costs.stream, _THIN_WORK
     if problem.nonzeros is not None:
         per_cell, per_vector = _SPARSE_PASS, _SPARSE_VECTOR
-    per_pass = problem.cells * (
+    per_pass = _PASS_CALLS * problem.costs.call + problem.cells * (
         per_cell * (1 + problem.double) + problem.fetches * problem.costs.fetch
     )
-    return Operator(
-        problem.width, per_pass, problem.cells * per_vector, problem.double, problem.costs
-    )
+    per_vector = problem.cells * per_vector + _VECTOR_READS * problem.costs.stream * problem.width
+    return Operator(problem.iterated_size, per_pass, per_vector, problem.double, problem.costs)
 
 
 def _reading(problem: Any) -> float:
     """Estimate a pass that centres each block."""
     centring = problem.cells * _CHANGE * problem.costs.stream * (1 + problem.double)
-    return float(through_data(problem).per_pass + centring + _PASS_CALLS * problem.costs.call)
+    return float(through_data(problem).per_pass + centring)
 
 
 def saved_by_proposal(problem: Any, solver: str) -> float:
@@ -173,7 +178,7 @@ def direct(problem: Any, solver: str) -> float:
     wide = double or problem.nonzeros is not None
     product = float(length) * size**2 * work_factor(wide, costs)
     if problem.nonzeros is not None and problem.multiplies_sparse:
-        product = min(product, _SPARSE_PAIR * problem.nonzeros**2 / length)
+        product = min(product, _SPARSE_PAIR[solver] * problem.nonzeros**2 / length)
     elif problem.nonzeros is not None:
         product += _DENSIFYING * costs.stream * n * d
     count = min(
@@ -194,4 +199,5 @@ def krylov(problem: Any, count: int) -> float:
     operator = through_data(problem)
     steps = _DERIVATIVE_STEPS[problem.double] * problem.differentiated
     finding = operator.krylov_cost(count, operator.best_block(count))
+    finding *= 1 if problem.nonzeros is None else _SPARSE_FLATNESS
     return float(_reading(problem) + finding + steps * operator.step_cost(count, count))

@@ -2,6 +2,7 @@
 
 from anypca._backends import Array, backend_of
 from anypca._ledger import ledger_for, on
+from anypca._solvers.cross_product import as_axes
 from anypca._solvers.eigenpairs import Eigenpairs, Failure, Task, Wanted, of_iteration
 from anypca._solvers.lanczos import Lanczos, Ritz
 from anypca._solvers.orthogonal import orthonormal, without
@@ -12,20 +13,23 @@ _WIDELY_SPREAD = 200
 
 
 def krylov(task: Task) -> Eigenpairs | Failure:
-    centred, backend, products = task.centred, task.centred.backend, Products(task.centred)
+    centred, backend = task.centred, task.centred.backend
+    by_gram = task.operator.size < centred.source.shape[1]
+    products = Products(centred, by_gram)
     tol = centred.source.promise.relative if task.options.tol is None else task.options.tol
     rank = int(centred.ledger.total(centred.rank))
     settings = (task.operator, centred.dtype, task.options.seed, task.budget)
     lanczos = Lanczos(backend, products.apply, *settings, is_spoilt=products.is_spoilt)
-    lanczos = lanczos._replace(warm=task.warm_rows(backend, centred.dtype))
+    lanczos = lanczos._replace(warm=None if by_gram else task.warm_rows(backend, centred.dtype))
     ritz = lanczos.solve(task.wanted._replace(at_most=max(1, min(task.wanted.at_most, rank))), tol)
     if isinstance(ritz, Failure):
         return ritz
     judged = products.judged(ritz.values)
     leftover = _leftover(products, ritz) if ritz.values.shape[0] < rank else (0.0, 0.0)
-    return of_iteration(
+    pairs = of_iteration(
         centred, ritz.values, ritz.vectors, leftover, residual=ritz.residual, **judged
     )
+    return as_axes(task, pairs) if by_gram else pairs
 
 
 def _leftover(products: Products, ritz: Ritz) -> tuple[float, float]:
@@ -54,9 +58,8 @@ def deflated_krylov(task: Task) -> Eigenpairs | Failure:
     def deflated(rows: Array) -> Array:
         return without(centred.apply(without(rows, axes))[0], axes)
 
-    lanczos = Lanczos(
-        backend, deflated, task.operator, backend.wide, task.options.seed, 4 * task.budget
-    )
+    operator = task.operator._replace(size=axes.shape[1])
+    lanczos = Lanczos(backend, deflated, operator, backend.wide, task.options.seed, 4 * task.budget)
     while values.shape[0] < count:
         ritz = lanczos.solve(Wanted(count - values.shape[0]), tol=0.0)
         if isinstance(ritz, Failure):

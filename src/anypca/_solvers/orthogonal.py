@@ -116,24 +116,32 @@ def shortened(backend: Backend, rows: Array) -> Array:
     return shortened(backend, xp.concat(parts, axis=-2))
 
 
-def completed(backend: Backend, axes: Array, live: Array | None) -> Array:
+def completed(backend: Backend, axes: Array, live: Array | None, is_orthonormal: bool) -> Array:
     """Orthonormalise axes in order, with fixed, unstructured rows for those that are not `live`.
 
-    So every solver makes the same null axes.
+    So every solver makes the same null axes. Those that are live may be `is_orthonormal` already.
     """
-    xp = backend.xp
-    if live is not None:
-        rows, columns = (
-            backend.cast(backend.arange(size) + 1, backend.wide) for size in axes.shape[-2:]
-        )
-        phases = (rows[:, None] + 7) ** 2 * xp.sin(columns * columns)
-        axes = xp.where(live[..., None], axes, backend.cast(phases - xp.round(phases), axes.dtype))
+    xp, (count, width) = backend.xp, axes.shape[-2:]
     # Cholesky QR reads a value, which is free in host memory but makes a device wait.
     if backend.is_plain and axes.ndim == 2:
-        return orthonormal(backend, axes)
+        rank = count if live is None else int(xp.count_nonzero(live))
+        head = axes[:rank] if is_orthonormal else orthonormal(backend, axes[:rank])
+        if rank == count:
+            return head
+        nulls = backend.cast(_unstructured(backend, rank, count, width), axes.dtype)
+        return xp.concat([head, orthonormal(backend, nulls, head if rank else None)])
+    if live is not None:
+        nulls = backend.cast(_unstructured(backend, 0, count, width), axes.dtype)
+        axes = xp.where(live[..., None], axes, nulls)
     if backend.is_remote:  # A GPU's QR takes the matrices of a stack one by one.
         return blindly_orthonormal(backend, axes, rounds=3)
-    long = axes.shape[-1] > _QR_ROWS
+    long = width > _QR_ROWS
     return backend.cast(
         backend.qr(backend.cast(axes, backend.wide if long else axes.dtype).mT).mT, axes.dtype
     )
+
+
+def _unstructured(backend: Backend, first: int, stop: int, width: int) -> Array:
+    rows, columns = (backend.cast(backend.arange(size) + 1, backend.wide) for size in (stop, width))
+    phases = (rows[first:, None] + 7) ** 2 * backend.xp.sin(columns * columns)
+    return phases - backend.xp.round(phases)

@@ -20,6 +20,11 @@ _MAX_PADDED = 1024
 _SMALL_MATRIX = 48
 #: Past this share of the longer side, the last singular values are small whatever the data.
 _NEARLY_ALL = 0.8
+#: Up to this ratio of the sides they mostly are past that share of the shorter one. A failed
+#: decomposition then costs far more than float32 could save, unless float64 is slow.
+_SQUARISH = 4
+#: A copy of so many sparse cells for each column is the size of a modest Krylov basis.
+_BASIS_CELLS = 100
 
 
 class Attempt(NamedTuple):
@@ -83,6 +88,13 @@ class Problem(NamedTuple):
     @property
     def can_narrow(self) -> bool:
         return self.can_widen and not self.start_wide
+
+    @property
+    def iterated_size(self) -> int:
+        """The side that Krylov works on: the rows, where a basis would dwarf the stored cells."""
+        is_light = self.nonzeros is not None and self.nonzeros < _BASIS_CELLS * self.width
+        by_gram = is_light and not self.fetches and 2 * self.rows < self.width
+        return self.rows if by_gram else self.width
 
     @property
     def cells(self) -> int:
@@ -187,7 +199,10 @@ def _attempts(problem: Problem, solver: str) -> list[Attempt]:
     n, d, wanted = problem.rows, problem.width, problem.wanted
     direct, counted = solver in ("covariance", "gram"), wanted.fraction is None
     narrow = problem.can_narrow and solver != "svd"
-    narrow = narrow and not (counted and wanted.at_most > _NEARLY_ALL * max(n, d))
+    squarish = max(n, d) < _SQUARISH * min(n, d) and problem.costs.double <= 2
+    narrow = narrow and not (
+        counted and wanted.at_most > _NEARLY_ALL * (min(n, d) if squarish else max(n, d))
+    )
     if direct:
         size, arithmetic = n if solver == "gram" else d, problem.matrices * n * d * min(n, d)
         worth_it = arithmetic >= problem.costs.trivial and problem.nonzeros is None

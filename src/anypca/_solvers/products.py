@@ -17,19 +17,20 @@ _SAFETY = 3
 
 
 class Products:
-    """Applies ``Z.T @ Z``, and measures the rounding of each product.
+    """Applies ``Z.T @ Z`` or, `by_gram`, ``Z @ Z.T``, and measures the rounding of each product.
 
     Where many terms of a sum are equal, their rounding errors add up. So ``q·(Z.T @ (Z @ q))`` is
     compared with ``|Z @ q|²``, which is summed in the widest float.
     """
 
-    def __init__(self, centred: Centred) -> None:
+    def __init__(self, centred: Centred, by_gram: bool = False) -> None:
         self.centred, self.largest = centred, 0.0
+        self._multiply = centred.apply_gram if by_gram else centred.apply
         self.quotients: list[Array] = []
         self.errors: list[Array] = []
 
     def apply(self, rows: Array) -> Array:
-        backend, (product, quotients) = self.centred.backend, self.centred.apply(rows)
+        backend, (product, quotients) = self.centred.backend, self._multiply(rows)
         if quotients is not None:
             self.quotients.append(quotients)
             self.errors.append(

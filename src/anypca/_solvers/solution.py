@@ -76,7 +76,7 @@ def in_data_units(
         values = xp.where(live, values, 0.0)
         real = real & xp.all(live, axis=-1, keepdims=True)
     if live is not None or not pairs.is_orthonormal:
-        axes = completed(backend_of(axes), axes, beside(axes, live))
+        axes = completed(backend_of(axes), axes, beside(axes, live), pairs.is_orthonormal)
     leftover = xp.where(real, leftover, 0.0)
     spread = xp.minimum(leftover * leftover / squares, others)
     arrays = {

@@ -24,6 +24,8 @@ _MAX_FILTERS = 4
 _MAX_SPREAD, _MAX_GROWTH = 16, 40
 #: Early Ritz values overstate the damping. A GPU makes up for all of that, as its rounds are dear.
 _OVERSHOOT, _GPU_DEGREES = 8, 2
+#: The share of a stack whose needs set the degree of a filter.
+_SERVED = 0.9
 #: In units of the last place: a product's rounding, and the skew of orthonormal rows.
 _ROUNDING, _SKEW = 4, 50
 
@@ -80,7 +82,8 @@ def leading(
             left[going],
             (_some(x, going) for x in (going_on, rows, product)),
         )
-        degree = np.quantile(needed[going], 0.9) * (_GPU_DEGREES if backend.is_remote else 1)
+        degree = np.sort(needed[going])[int(_SERVED * going.sum())]
+        degree *= _GPU_DEGREES if backend.is_remote else 1
         degrees = _degrees(math.ceil(degree), int(most[going].min()), matrix.dtype != xp.float32)
         rows = _filtered(backend, going_on, rows, product, edge[going], degrees)
 

@@ -1,5 +1,6 @@
 """NumPy, with SciPy's BLAS and LAPACK where they measure faster."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from anypca._backends.types import DType, Native
 _THREADED_CELLS = 2**10
 #: From this many cells on, a shortcut gains more than it costs to set up.
 _MANY_CELLS = 2**14
-_PANEL = 256
+_GER_CELLS, _PANEL = 2**11, 256
 _AS_IT_IS = nullcontext()
 #: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
 _BLAS_RUN = 2**16
@@ -80,16 +81,24 @@ def _split(rows: Native, parts: int) -> list[Native]:
     return [rows[start : start + step] for start in range(0, length, step)]
 
 
+@functools.lru_cache(maxsize=64)
+def _blank(kind: Any, shape: tuple[int, int]) -> Any:
+    """Return a matrix without arrays. Making one takes longer than a small product."""
+    matrix = kind(shape)
+    matrix.indptr = None
+    return matrix
+
+
 class SciPyFormat(SparseFormat):
     """SciPy's constructors would copy arrays that are slices of larger ones, so they get none."""
 
     def matrix(self, values: Native, columns: Native, starts: Native, width: int) -> Any:
-        empty = scipy.sparse.csr_array((starts.shape[0] - 1, width), dtype=values.dtype)
+        empty = copy.copy(_blank(scipy.sparse.csr_array, (starts.shape[0] - 1, width)))
         empty.data, empty.indices, empty.indptr = values, columns, starts.astype(columns.dtype)
         return empty
 
     def transpose(self, matrix: Any) -> Any:
-        empty = scipy.sparse.csc_array(matrix.shape[::-1], dtype=matrix.dtype)
+        empty = copy.copy(_blank(scipy.sparse.csc_array, matrix.shape[::-1]))
         empty.data, empty.indices, empty.indptr = matrix.data, matrix.indices, matrix.indptr
         return empty
 
@@ -189,10 +198,12 @@ class NumPyBackend(Backend):
         return InPlaceCrossSum(self)
 
     def add_outer(self, matrix: Native, left: Native, right: Native) -> Native:
-        if matrix.size < _MANY_CELLS or matrix.ndim > 2 or not matrix.flags.c_contiguous:
+        if matrix.size < _GER_CELLS or matrix.ndim > 2 or not matrix.flags.forc:
             return super().add_outer(matrix, left, right)
+        if not matrix.flags.f_contiguous:
+            return self.add_outer(matrix.T, right, left).T
         ger = scipy.linalg.get_blas_funcs("ger", (matrix,))
-        return ger(1.0, right, left, a=matrix.T, overwrite_a=1).T
+        return ger(1.0, left, right, a=matrix, overwrite_a=1)
 
     def _cores_for(self, matrix: Native) -> AbstractContextManager[Any]:
         return CORES.all_cores() if min(matrix.shape[-2:]) >= LARGE_WIDTH else _AS_IT_IS
