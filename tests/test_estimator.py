@@ -69,7 +69,7 @@ def test_array_api_checks(xp, monkeypatch):
         "cupy": ("cupy", None),
     }.get(xp.name, ("torch", "cpu"))
     dtype = "float64" if xp.has_float64 else "float32"
-    checks.check_array_api_input("PCA", PCA(3), namespace, device, dtype, check_values=True)
+    checks.check_array_api_input_and_values("PCA", PCA(3), namespace, device, dtype)
     if xp.has_float64:
         checks.check_array_api_same_namespace("PCA", PCA(3), namespace, device)
 

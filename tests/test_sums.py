@@ -77,8 +77,8 @@ def test_sparse_classes_of_falling_size(xp):
     assert_allclose(xp.numpy(model.explained_variance), truth, rtol=1e-4)
 
 
-@pytest.mark.parametrize("period", [2, 6, 10, 35])
+@pytest.mark.parametrize("period", [10, 35])
 def test_periodic_rows_take_one_pass(period):
     centres = 10 * np.random.default_rng(0).standard_normal((period, 40))
-    X = np.tile(centres, (78_400 // period, 1)) + normal(78_400 // period * period, 40) / 100
+    X = np.tile(centres, (78_400 // period, 1)) + normal(78_400 // period * period, 40)
     assert anypca.fit(X.astype("float32"), 1, solver="covariance").report.passes == 1

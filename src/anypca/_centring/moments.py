@@ -27,6 +27,8 @@ from anypca._ledger import as_float, beside, on
 from anypca._options import check_choice, refuse_newer, refuse_too_wide
 
 _MAX_WAITING = 256
+#: Fewer cells take less time than the calls of a pass and a merge.
+_WORTH_A_PASS = 2**18
 _STATE_VERSION = 2
 _SUMS = ("origin", "offset", "squares", "scatter", "unit", "present", "links", "low", "high")
 
@@ -35,7 +37,7 @@ def _small_batch(backend: Backend, width: int) -> int:
     """Return the rows under which a batch waits, as each merge passes over the square matrix."""
     if backend.is_remote:  # A GPU also needs many rows to be worth the calls of a pass.
         return max(512, backend.block_budget // (16 * width))
-    return max(512, min(4 * width, 2**20 // width))
+    return max(512, _WORTH_A_PASS // width, min(4 * width, 2**20 // width))
 
 
 def _on(backend: Backend, x: Any) -> Any:
