@@ -165,9 +165,9 @@ def operations(peer, shape):
 
 @functools.cache
 def load(module):
-    """Return a peer's module, or None after saying that it is absent."""
+    """Return a peer's module, or None after saying why it cannot be imported."""
     try:
         return importlib.import_module(module)
-    except ImportError:
-        print(f"skipped: {module} is not installed")
+    except ImportError as error:
+        print(f"skipped {module}: {error}")
         return None
