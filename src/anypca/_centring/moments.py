@@ -368,7 +368,7 @@ def moments_of(
     target = None if device is None else backend_at(device)
     backend, summed = target or opened.backend, None
     waiting: tuple[Array, ...] = ()
-    waits = patient and 0 < rows < _small_batch(backend, width) and weights is None
+    waits = patient and not progress and weights is None and 0 < rows < _small_batch(backend, width)
     with backend.guard(0 if waits else rows * width, opened.destination):
         source = as_source(opened, weights, target, progress)
         if waits and isinstance(source, DenseSource):
