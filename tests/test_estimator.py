@@ -16,6 +16,7 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.datasets import load_digits
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import NearestCentroid
 from sklearn.pipeline import make_pipeline
@@ -325,3 +326,24 @@ def test_attributes_that_were_read_follow_a_later_edit():
     assert pca.n_components_ == len(pca.explained_variance_ratio_) == 3
     pca.components_ = pca.components_[:2]
     assert pca.n_components_ == len(pca.explained_variance_ratio_) == 2
+
+
+def test_routed_weights_pass_it_by_unless_requested():
+    X, weights = decaying(60, 5), np.arange(60) % 3 + 1.0
+    with sklearn.config_context(enable_metadata_routing=True):
+        ridge = Ridge().set_fit_request(sample_weight=True)
+        for pca, counted in (
+            (PCA(2), None),
+            (PCA(2).set_fit_request(sample_weight=True), weights),
+        ):
+            make_pipeline(pca, ridge).fit(X, X[:, 0], sample_weight=weights)
+            assert_allclose(pca.mean_, np.average(X, axis=0, weights=counted))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20])
+def test_it_is_displayed_between_partial_fits(rows):
+    pca = PCA(3).partial_fit(decaying(20, 5)[:rows])
+    assert "components_" not in dir(pca)
+    assert "n_components" in pca._repr_html_()
+    assert pca.partial_fit(decaying(20, 5)).components_.shape == (3, 5)
+    assert "singular_values_" in dir(pca)

@@ -126,3 +126,30 @@ def test_a_labelled_row_is_matched_by_name():
 def test_outliers_of_an_arrow_table():
     table = pytest.importorskip("pyarrow").table({"a": [1.0, 2, 4, 8], "b": [3.0, 1, 3, 1]})
     assert anypca.fit(table, 1).outliers(table, 0.001).flagged.to_pylist() == [False] * 4
+
+
+@pytest.mark.parametrize("index_name", [None, "id"])
+def test_a_stored_pandas_index_is_no_feature(index_name):
+    frame = pd.DataFrame(normal(60, 3), columns=list("abc")).query("a > 0").rename_axis(index_name)
+    stored, model = pa.Table.from_pandas(frame), anypca.fit(frame, 2)
+    assert stored.num_columns == 4
+    assert_same(anypca.fit_batches(stored.to_batches(7), 2), model)
+    for X in [stored] if index_name else [stored, pl.from_arrow(stored)]:
+        assert_same(anypca.fit(X, 2), model)
+        assert_same(anypca.fit(X, 2, feature_weight=np.ones(3)), model)
+        assert_allclose(anypca.PCA(2).fit(X).transform(X), model.transform(frame), atol=1e-12)
+
+
+def test_a_stored_index_is_read_by_a_model_that_has_that_column():
+    frame = pd.DataFrame(normal(20, 3), columns=["a", "b", "id"])
+    model, stored = anypca.fit(frame, 2), pa.Table.from_pandas(frame.set_index("id"))
+    assert_allclose(model.transform(stored).to_pandas(), model.transform(frame))
+    assert_allclose(anypca.PCA(2).fit(frame).transform(stored), model.transform(frame))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("Int128", "float64"), ("Float16", "float32")])
+def test_the_widest_and_narrowest_columns_of_polars(kind, dtype):
+    X = np.round(10 * normal(30, 3))
+    model = anypca.fit(pl.DataFrame(X).cast(getattr(pl, kind)), 2)
+    assert model.components.dtype == dtype
+    assert_same(model, anypca.fit(X, 2), tol=1e-5)

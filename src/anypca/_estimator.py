@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -17,8 +17,10 @@ from anypca._data.inputs import (
     is_plain_matrix,
     is_reader,
     is_sharded,
+    is_table,
     open_input,
     refuse_non_matrix,
+    without_stored_index,
 )
 from anypca._data.uses import as_estimator_reads
 from anypca._fit import fit_with, start_of
@@ -130,6 +132,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """
 
     __module__ = "anypca"
+    # Under metadata routing, a pipeline's weights pass this step by, as they do scikit-learn's PCA.
+    __metadata_request__fit: ClassVar = {"sample_weight": False}
+    __metadata_request__partial_fit: ClassVar = {"sample_weight": False}
 
     components_ = _FromModel("components")
     explained_variance_ = _FromModel("explained_variance")
@@ -220,7 +225,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         state = self.__dict__
         for name in [name for name in state if name.endswith("_") and hasattr(PCA, name)]:
             del state[name]
-        if hasattr(X, "columns") or "feature_names_in_" in state:
+        if is_table(X) or "feature_names_in_" in state:
             validate_data(self, X, skip_check_array=True)
         names = (fitted.model or fitted.moments).feature_names  # type: ignore[union-attr]
         if X is not None and names and all(isinstance(name, str) for name in names):
@@ -314,6 +319,13 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             state = state | {"_fitted": _Fitted(Options.from_plain(options), *results)}
         super().__setstate__(_ADDED | state)
 
+    def __dir__(self) -> list[str]:
+        """Hide what waits for a decomposition: a notebook's display reads all that is listed."""
+        if "_fitted" not in self.__dict__ or self._fitted.model is not None:
+            return list(super().__dir__())
+        waiting = {name for name, held in vars(PCA).items() if isinstance(held, _FromModel)}
+        return sorted(set(object.__dir__(self)) - waiting - {"model_", "_n_features_out"})
+
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
         twin.__dict__.update(self.__dict__)
@@ -347,8 +359,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         named = "feature_names_in_" in self.__dict__
         if is_plain_matrix(X) and not named:
             return X
+        X = without_stored_index(X, names)
         is_matched = hasattr(X, "dims") or hasattr(X, "var_names")
-        if hasattr(X, "columns") or (named and not is_matched):
+        if is_table(X) or (named and not is_matched):
             validate_data(self, X, reset=False, skip_check_array=True, ensure_2d=False)
         rows = self._read(X, names, layout)
         if len(rows.shape) < 2:

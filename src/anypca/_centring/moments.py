@@ -113,6 +113,12 @@ class Moments:
         Returns
         -------
         Moments
+
+        Examples
+        --------
+        >>> import anypca
+        >>> anypca.Moments.of([[0.0, 1.0], [4.0, 1.0]], sample_weight=[1, 3])
+        Moments(n_samples=4, n_features=2)
         """
         layout = Layout.asked(feature_axes, feature_weight)
         return moments_of(X, sample_weight, missing, device, progress, layout)

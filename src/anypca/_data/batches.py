@@ -45,7 +45,7 @@ def naming_batch(number: int, start: int) -> Iterator[None]:
 
 def _unpacked(batch: Any, layout: Layout | None) -> tuple[Any, Any]:
     """Return the rows and weights of a dict, or x of the ``(x, label)`` of a DataLoader."""
-    if isinstance(batch, dict):
+    if isinstance(batch, Mapping):
         if not {"X"} <= batch.keys() <= {"X", "sample_weight"}:
             raise ValueError(
                 f"A dict batch has the keys 'X' and 'sample_weight'; this has {list(batch)}."

@@ -129,11 +129,13 @@ def pandas_index(labels: Sequence[Hashable]) -> Any:
 
 def _numbers(frame: nw.DataFrame[Any]) -> tuple[HostArray, HostArray]:
     schema = frame.schema
-    is_float32 = all(dtype == nw.Float32 for dtype in schema.values())
+    is_float32 = all(str(dtype) in ("Float16", "Float32") for dtype in schema.values())
     values = np.empty(frame.shape, np.float32 if is_float32 else np.float64, order="F")
     refused, grains = [], np.zeros(len(schema))
     for index, (name, dtype) in enumerate(schema.items()):
         column = frame.get_column(name)
+        if dtype in (nw.Int128, nw.UInt128):  # NumPy has no such type.
+            column = column.cast(nw.Float64)
         try:
             if dtype.is_float() or dtype.is_integer():  # Each library gives NaN for a null.
                 values[:, index] = present = column.to_numpy()

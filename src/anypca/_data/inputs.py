@@ -25,6 +25,7 @@ _WAYS_IN = {
     "Dataset": "Pass one of its variables or columns.",
     "ParquetFile": "Pass its iter_batches() to anypca.fit_batches.",
     "RecordBatchReader": "Pass it to anypca.fit or fit_batches, or pass one batch at a time.",
+    "BCOO": "Of JAX's arrays, only dense ones are read: call todense(), or use scipy.sparse.",
     "File": "Pass one of its arrays.",
     "Group": "Pass one of its arrays.",
 }
@@ -52,7 +53,8 @@ def open_input(
         from anypca._data.xarray import open_labelled
 
         return _weighed(open_labelled(X, names, layout or Layout(), open_array), view)
-    if layout and not layout.axes and hasattr(X, "columns") and len(column_labels(X)) > 1:
+    X = without_stored_index(X, names)
+    if layout and not layout.axes and is_table(X) and len(column_labels(X)) > 1:
         return _open_weighed_table(X, names, layout, others, open_array)
     opened = _open_container(X, names, others, open_array)
     if layout is None:
@@ -64,6 +66,25 @@ def open_input(
     lazily = view and not (opened.kind == "array" and opened.backend.tracks_gradient(opened.data))
     opened = folded(opened, layout, lazily) if layout.axes else replace(opened, layout=layout)
     return _weighed(opened, lazily)
+
+
+def is_table(X: Any) -> bool:
+    # Asking the object itself would make a lazy table work out its columns.
+    return hasattr(type(X), "columns") and not isinstance(X, np.ndarray)
+
+
+def without_stored_index(X: Any, wanted: Names | None) -> Any:
+    """Drop the columns in which pandas has stored its row index, unless they are `wanted`."""
+    is_arrow = is_a(X, "pyarrow", "Table") or is_a(X, "pyarrow", "RecordBatch")
+    if not (is_arrow or is_a(X, "polars", "DataFrame")):
+        return X
+    marked = ((is_arrow and X.schema.pandas_metadata) or {}).get("index_columns", ())
+    names = X.column_names if is_arrow else X.columns
+    index = [name for name in names if name in marked or name.startswith("__index_level_")]
+    index = [name for name in index if name not in (wanted or ())]
+    if not 0 < len(index) < len(names):
+        return X
+    return X.drop_columns(index) if is_arrow else X.drop(index)
 
 
 def _open_weighed_table(
@@ -85,7 +106,7 @@ def _open_container(X: Any, names: Names | None, others: bool, open_array: Any) 
         from anypca._data.anndata import open_annotated
 
         return open_annotated(X, names, others, open_array)
-    if hasattr(X, "columns") and not isinstance(X, np.ndarray):
+    if is_table(X):
         from anypca._data.frames import open_frame
 
         return open_frame(X, names, others, open_array)
@@ -106,6 +127,7 @@ def _open_array(X: Any, view: bool, folds: bool) -> Input:
         from anypca._data.anndata import open_stored
 
         return open_stored(X)
+    refuse_nested(X)
     if is_a(X, "torch.masked", "MaskedTensor"):
         cells = X.get_data()
         cells = cells if cells.is_floating_point() else cells.to(backend_of(cells).wide)
@@ -267,6 +289,14 @@ def refuse_other_width(width: int, expected: int) -> None:
         raise ValueError(
             f"X has {width} features, but PCA is expecting {expected} features as input. "
             "Pass the same columns as before."
+        )
+
+
+def refuse_nested(X: Any) -> None:
+    if getattr(X, "is_nested", False):
+        raise TypeError(
+            "PCA cannot read a nested tensor. Pass its rows, X.values(), or a padded tensor and a "
+            "mask."
         )
 
 

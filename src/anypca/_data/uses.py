@@ -8,7 +8,7 @@ import numpy as np
 
 from anypca._backends import HOST, HostArray, is_a
 from anypca._data.cells import Sparse
-from anypca._data.inputs import is_sparse, moved, open_input
+from anypca._data.inputs import column_labels, is_sparse, is_table, moved, open_input
 from anypca._data.opened import Input
 from anypca._data.weights import in_row_order
 from anypca._labels import Names
@@ -29,8 +29,10 @@ def open_beside(others: Any, opened: Input) -> Input:
     shape = given.shape
     if given.kind == "array" and rows in (math.prod(shape), math.prod(shape[:-1])):
         return replace(given, data=given.backend.xp.reshape(given.data, (rows, -1)))
-    if given.kind == "dask" or shape[:-1] != (rows,):
-        raise ValueError(f"others must be in memory, with one row for each of {rows}; got {shape}.")
+    if given.kind == "dask":
+        raise ValueError("others must be in memory; call its compute() first.")
+    if shape[:-1] != (rows,):
+        raise ValueError(f"others must have one row for each of {rows}; got shape {shape}.")
     return given
 
 
@@ -39,12 +41,15 @@ def as_estimator_reads(X: Any, names: Names | None, layout: Layout | None, label
 
     Its results will have no labels, unless it is a DataArray that may stay `labelled`.
     """
-    is_dense_matrix = len(getattr(X, "shape", ())) > 1 and not hasattr(X, "columns")
+    is_dense_matrix = len(getattr(X, "shape", ())) > 1 and not is_table(X)
     if is_a(X, "anndata", "AnnData") or (is_a(X, "xarray", "DataArray") and not labelled):
         return replace(open_input(X, names, layout=layout), table_library=None, rows=None)
     if is_dense_matrix:
         return X
-    return replace(open_input(X, layout=layout), names=None, table_library=None)
+    # Passing the names keeps a stored index that was fitted as a column.
+    is_as_fitted = is_table(X) and not hasattr(X, "index") and column_labels(X) == names
+    opened = open_input(X, names if is_as_fitted else None, layout=layout)
+    return replace(opened, names=None, table_library=None)
 
 
 def host_rows(opened: Input, picks: range) -> HostArray:

@@ -12,7 +12,7 @@ from anypca._backends import HOST, Array, Backend, Native, backend_of
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
 from anypca._data.cells import only_rows
-from anypca._data.inputs import column_labels, open_input, refuse_other_width, shards_of
+from anypca._data.inputs import column_labels, is_table, open_input, refuse_other_width, shards_of
 from anypca._data.opened import COMPONENT, Input, folded, widened
 from anypca._data.weights import checked_weights
 from anypca._labels import Names, are_same
@@ -141,7 +141,7 @@ def _expected(model: ModelArrays, X: Any, of_scores: bool) -> tuple[Names | None
     names, layout = component_names(model.n_components), model.layout
     if hasattr(X, "dims") and COMPONENT in X.dims:
         return names if COMPONENT in X.coords else None, Layout((COMPONENT,))
-    if hasattr(X, "columns"):  # Scores under other names are taken in the order given.
+    if is_table(X):  # Scores under other names are taken in the order given.
         return names if are_same(column_labels(X), names) else None, None
     return None, layout and layout.of_scores(X.ndim if hasattr(X, "ndim") else np.ndim(X))
 

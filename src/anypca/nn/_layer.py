@@ -12,7 +12,7 @@ from torch import Tensor
 from anypca._backends import backend_at, backend_of, torch_ranks
 from anypca._backends.torch import on_device
 from anypca._backends.torch_private import Stamp, StatefulModule
-from anypca._data.inputs import is_sharded, refuse_other_width, shards_of
+from anypca._data.inputs import is_sharded, refuse_nested, refuse_other_width, shards_of
 from anypca._data.weights import Count
 from anypca._layout import Layout
 from anypca._options import check_whole, refuse_too_wide
@@ -104,6 +104,7 @@ class Layer(StatefulModule):
         moved = self.channel_dim != -1
         if self.training and torch.compiler.is_exporting() and not getattr(self, "frozen", False):
             raise RuntimeError("A layer that is learning cannot be exported; call eval() first.")
+        refuse_nested(x)
         x = x.movedim(self.channel_dim, -1) if moved else x
         if x.shape[-1] != self.n_features:
             refuse_other_width(x.shape[-1], self.n_features)
