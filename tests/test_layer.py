@@ -333,3 +333,13 @@ def test_torch_loads_a_model_and_moments_without_running_code(xp):
     loaded, moments = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     assert_close(loaded.transform(x), model.transform(x))
     assert_close(moments.mean, x.mean(0))
+
+
+@pytest.mark.parametrize("center", [True, False])
+@pytest.mark.parametrize("count", [3, 20])
+def test_a_layer_from_a_scaled_model_keeps_its_scores_at_a_refresh(center, count):
+    x = torch.tensor(normal(500, 20) @ normal(20, 20, seed=1) + 1)
+    pca = anypca.nn.PCA.from_model(anypca.fit(x, count, scale=True, center=center))
+    before = pca(x)
+    pca.refresh()
+    torch.testing.assert_close(pca(x), before, rtol=0, atol=1e-6)

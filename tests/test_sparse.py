@@ -50,9 +50,7 @@ def gram_products(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize(
-    "kind", ["plain", "scaled", "offset", "steep", "tied", "weighted", "share"]
-)
+@pytest.mark.parametrize("kind", ["plain", "scaled", "offset", "steep", "tied", "weights", "share"])
 def test_krylov_on_the_side_of_the_rows(xp, dtype, kind, gram_products):
     X, options = words(160, 900, dtype), {"scale": kind == "scaled"}
     repeats = np.arange(160) % 4 if kind == "weights" else None
@@ -171,3 +169,32 @@ def test_a_nearly_full_column_costs_no_second_product():
     model = anypca.fit(scipy.sparse.csr_array(X), 3, solver="covariance")
     assert model.report.passes == 1
     assert_promise(model, X)
+
+
+@pytest.mark.only("numpy")
+def test_float32_is_enough_for_a_large_vocabulary(xp, gram_products):
+    rng = np.random.default_rng(0)
+    places = (np.repeat(np.arange(4000), 60), rng.zipf(1.1, 240_000) % 100_000)
+    S = scipy.sparse.csr_array((np.ones(240_000, "float32"), places), shape=(4000, 100_000))
+    narrow = anypca.fit(S, 10, solver="krylov").report.passes
+    assert gram_products
+    assert narrow <= anypca.fit(S.astype("float64"), 10, solver="krylov").report.passes
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("shape", [(100, 300), (300, 100)])
+def test_a_subnormal_column_is_scaled(xp, form, shape):
+    X = counts(*shape, 0.3, "float32")
+    X[:, 1] *= np.float32(1e-40)
+    model = anypca.fit(form(X), 3, scale=True, solver="krylov")
+    assert_promise(model, X, scale=True)
+    scores = model.transform(form(X))
+    assert scores.dtype == "float32"
+    assert_allclose(scores.var(axis=0, ddof=1), model.explained_variance, rtol=1e-4)
+
+
+def test_a_column_too_small_to_scale_is_refused_by_transform():
+    X = counts(50, 4, 0.5) * [1, 1e-315, 1, 1]
+    with pytest.raises(ValueError, match="too small for its inverse"):
+        anypca.fit(X, 2, scale=True).transform(X)

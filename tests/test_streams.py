@@ -172,3 +172,17 @@ def test_progress_bars(capsys):
         assert "5000/5000" in capsys.readouterr().err
     anypca.fit_batches(np.split(X, 5), 2, progress=True)
     assert "5000 rows" in capsys.readouterr().err
+
+
+def test_waiting_rows_are_summed_once(monkeypatch):
+    from anypca._centring import moments
+
+    rows, measure = [], moments._measure
+    monkeypatch.setattr(
+        moments, "_measure", lambda *args: rows.append(args[0].shape[0]) or measure(*args)
+    )
+    X, pca = decaying(300, 8), anypca.PCA(2)
+    for batch in np.split(X, 3):
+        pca.partial_fit(batch).transform(batch)
+    assert rows == [100, 100, 100]
+    assert_same(pca.model_, anypca.fit(X, 2))

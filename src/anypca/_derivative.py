@@ -19,7 +19,7 @@ from anypca._data.live import Live
 from anypca._data.weights import count_of
 from anypca._ledger import as_float
 from anypca._options import Options
-from anypca._roots import root_change, spoilt_third
+from anypca._roots import bordered, root_change, spoilt_third
 from anypca._solvers.solution import Solution
 
 #: A row of weight 0 still has a derivative for that weight, up to so many deviations from the mean.
@@ -308,13 +308,6 @@ def _growth(point: _Point, data: _LiveData, basis: Array, change: Array) -> Arra
     left = point.zero(data.trace()) - xp.linalg.trace(change + within)[..., None]
     corner = xp.where(point.leftover > 0, 0.0, left)[..., None]
     return bordered(backend, within, corner)
-
-
-def bordered(backend: Backend, matrix: Array, corner: Array) -> Array:
-    """Return the block diagonal of a matrix and a 1 x 1 one."""
-    xp, edge = backend.xp, backend.full((*matrix.shape[:-1], 1), 0.0, matrix.dtype)
-    rows = [xp.concat([matrix, edge], axis=-1), xp.concat([edge.mT, corner], axis=-1)]
-    return xp.concat(rows, axis=-2)
 
 
 def _of_root(xp: Namespace, size: Array, change: Array) -> Array:

@@ -60,7 +60,7 @@ def refuse_to_add(cause: str) -> NoReturn:
 
 def _describes(model: PCAModel, moments: Moments) -> bool:
     """Tell whether a model has the means and the variances that these moments give."""
-    statistics = moments._statistics()
+    statistics = moments._statistics
     if statistics is None or moments.n_features != model.n_features:
         return False
     model = model._reduced()

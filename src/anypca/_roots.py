@@ -43,3 +43,10 @@ def inverse_root(backend: Backend, root: Array) -> Array:
     """Return the inverse of a model's `root` on its support, with two orders of derivatives."""
     inverse, change = relative_change(backend, root)
     return (backend.eye(root.shape[-1], root.dtype) + _inverse_step(change, 2)) * as_row(inverse)
+
+
+def bordered(backend: Backend, matrix: Array, corner: Array) -> Array:
+    """Return the block diagonal of a matrix and a 1 x 1 one."""
+    xp, edge = backend.xp, backend.full((*matrix.shape[:-1], 1), 0.0, matrix.dtype)
+    rows = [xp.concat([matrix, edge], axis=-1), xp.concat([edge.mT, corner], axis=-1)]
+    return xp.concat(rows, axis=-2)

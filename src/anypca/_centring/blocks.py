@@ -17,6 +17,8 @@ from anypca._ledger import as_float, on, same_float
 MILD_OFFSET = 1000.0
 #: No cell of Z is above 1, so this puts them as high in float16's range as is safe.
 HALF_UNIT = 2.0**15
+#: A larger factor on a column could overflow float32 on the way through a product.
+LARGEST_FACTOR = 1e30
 
 
 class Shift(NamedTuple):

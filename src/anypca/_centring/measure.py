@@ -157,8 +157,8 @@ def _sweep(source: Resident, origin: Array, unit: Array | None, request: Request
             weights = block.row_weights(backend, dtype)
             terms: tuple[Array, ...] = ()
             if request.gaps:
-                gaps = cast(backend, mapped(backend, data, xp.isnan), dtype)
-                data = mapped(backend, data, backend.without_nan)
+                gaps = cast(backend, mapped(data, xp.isnan), dtype)
+                data = mapped(data, backend.without_nan)
                 terms = (column_sums(backend, weights, gaps),)
                 if linked:
                     seen = (1 - gaps) * weights[:, None]

@@ -132,7 +132,7 @@ class Moments:
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values: sums and never rows, and for each backend an empty array of it."""
-        sums, destination = self._statistics(), self._destination
+        sums, destination = self._statistics, self._destination
         is_viewed = not self._backend.same_place(destination)
         # `torch.load` takes tensors alone, so those stand for what NumPy holds for them.
         holder = destination if destination.wide != destination.xp.float32 else self._backend
@@ -180,7 +180,7 @@ class Moments:
         >>> anypca.Moments.of([[0.0, 1.0], [4.0, 1.0]]).mean
         array([2., 1.])
         """
-        sums = self._statistics()
+        sums = self._statistics
         if sums is None:
             raise ValueError("These moments hold no rows, so they have no mean. Add some first.")
         with self._backend.guard():
@@ -199,7 +199,7 @@ class Moments:
         >>> anypca.Moments.of([[0.0], [2.0], [4.0]]).covariance().round(6)
         array([[4.]])
         """
-        sums = self._statistics()
+        sums = self._statistics
         refuse_too_few(sums.count if sums else Count(0, 0.0))
         assert sums is not None
         with self._backend.guard(self.n_features**2):
@@ -236,7 +236,7 @@ class Moments:
         labels = list(map(str, own.feature_names or ()))
         features = (self.n_features, labels, layout and layout.coords, layout and layout.weight)
         with self._backend.guard(self.n_features**2):
-            sums = own._statistics()
+            sums = own._statistics
             is_wide = sums is not None and not self._is_float32
             heads = link.agreed(features, is_wide, self._gaps, *ranks.head(sums))
             grain = np.broadcast_to(own._grains() if sums else 0.0, self._width)
@@ -281,22 +281,28 @@ class Moments:
             return self
         if self.feature_names and other.feature_names not in (None, self.feature_names):
             other = other._in_order(self.feature_names)
-        summed = self._summed or other._summed
-        if self._summed and other._summed:
+        (ours, waiting), (theirs, more) = self._parts(), other._parts()
+        summed = ours or theirs
+        if ours and theirs:
             with self._backend.guard(self.n_features**2, self._destination):
-                summed = self._summed + other._summed
+                summed = ours + theirs
         merged = replace(
             other if other.feature_names and not self.feature_names else self,
             _is_float32=self._is_float32 and other._is_float32,
             _gaps=self._gaps or other._gaps,
             _grain=np.maximum(self._grains(), other._grains()),
             _summed=summed,
-            _waiting=self._waiting + other._waiting,
+            _waiting=waiting + more,
         )
         rows = sum(batch.shape[0] for batch in merged._waiting)
         enough = max(2048, 2 * _small_batch(self._backend, self.n_features))
         full = rows >= enough or len(merged._waiting) >= _MAX_WAITING
-        return replace(merged, _summed=merged._statistics(), _waiting=()) if full else merged
+        return replace(merged, _summed=merged._statistics, _waiting=()) if full else merged
+
+    def _parts(self) -> tuple[Statistics | None, tuple[Array, ...]]:
+        """Return the sums and the batches that are not in them. A read has summed them all."""
+        is_read = "_statistics" in vars(self)
+        return (self._statistics, ()) if is_read else (self._summed, self._waiting)
 
     def __radd__(self, other: int) -> "Moments":
         return self if other == 0 else NotImplemented  # The start value of `sum`.
@@ -308,7 +314,7 @@ class Moments:
         return replace(self._taken(order), feature_names=names)
 
     def _taken(self, columns: Any) -> "Moments":
-        statistics, grain = self._statistics(), np.broadcast_to(self._grains(), self._width)
+        statistics, grain = self._statistics, np.broadcast_to(self._grains(), self._width)
         with self._backend.guard():
             statistics = statistics and statistics.take(columns)
         return replace(self, _summed=statistics, _waiting=(), _grain=grain[columns])
@@ -317,6 +323,7 @@ class Moments:
         backend, grain = self._backend, self._grain
         return backend.grain(backend.float_of(self._is_float32)) if grain is None else grain
 
+    @functools.cached_property
     def _statistics(self) -> Statistics | None:
         if not self._waiting:
             return self._summed
@@ -410,7 +417,7 @@ class MomentsSource(Source):
     prefers_wide = True
 
     def __init__(self, moments: Moments) -> None:
-        backend, self.statistics = moments._backend, moments._statistics()
+        backend, self.statistics = moments._backend, moments._statistics
         count = self.statistics.count if self.statistics else Count(0, 0.0)
         names = kept_names(moments.feature_names, moments._layout)
         facts = Facts(Passes(count=1), names, moments._grains(), layout=moments._layout)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
 from anypca._at_zero import safe_inverse
 from anypca._backends import Array, DType, as_row
 from anypca._backends.types import Namespace
-from anypca._centring.blocks import HALF_UNIT, BlockCentring
+from anypca._centring.blocks import HALF_UNIT, LARGEST_FACTOR, BlockCentring
 from anypca._centring.constants import only_rounding
 from anypca._centring.statistics import Statistics, plus_outer
 from anypca._data.base import COLUMNS, ROWS, Block, Source, Walk
@@ -64,7 +65,6 @@ class Centred:
         unit = statistics.unit
         self.mean, self.std = (mean, std) if unit is None else (mean * unit, std * unit)
         self.scatter = None if statistics.scatter is None else self._scaled_scatter(shared)
-        self._blocks = self.blocks() if self.scatter is None else None
 
     def _scaled_scatter(self, shared: bool) -> Array:
         factor, scatter = self.factor, self.statistics.matrix
@@ -82,10 +82,16 @@ class Centred:
         mean = self.statistics.mean * factor * self.count.weight**0.5
         return plus_outer(scatter, mean, mean)
 
+    @cached_property
     def blocks(self) -> BlockCentring:
-        made: BlockCentring | None = getattr(self, "_blocks", None)
         sizes = (self.statistics, self.factor, self.dtype, self.center, self.may_read)
-        return BlockCentring(self.backend, *sizes) if made is None else made
+        return BlockCentring(self.backend, *sizes)
+
+    @property
+    def overflows(self) -> bool:
+        """Whether `factor` is too large for float32. Only sparse data is measured without units."""
+        is_narrow = self.source.nonzeros is not None and self.dtype != self.backend.wide
+        return is_narrow and not self.ledger.all(self.factor < LARGEST_FACTOR)
 
     def _sent(self, x: Array) -> Array:
         return as_float(self.backend, x, self.dtype)
@@ -110,13 +116,13 @@ class Centred:
             return self.finite(self.scatter)
         if self.source.nonzeros is not None:
             return self._sparse_cross(axis)
-        explicit = self.blocks().explicit
+        explicit = self.blocks.explicit
         rows = explicit if axis == ROWS else lambda block: explicit(block).mT
         return self.finite(self._sum_cross(rows, self.source.shape[1 - axis], axis))
 
     def rough_cross(self, axis: int) -> Array:
         """Return `cross` of dense data from its cells in float16, which tensor cores multiply."""
-        halved = self.blocks().halved
+        halved = self.blocks.halved
         rows = halved if axis == ROWS else lambda block: halved(block).mT
         product = self._sum_cross(rows, self.source.shape[1 - axis], axis)
         product *= HALF_UNIT**-2
@@ -124,7 +130,7 @@ class Centred:
 
     def cross_within(self, basis: Array, axis: int) -> Array:
         """Return ``basis @ cross(axis) @ basis.T``, from the data times the basis."""
-        blocks, basis = self.blocks(), self._sent(basis)
+        blocks, basis = self.blocks, self._sent(basis)
         axes = basis * blocks.factor if axis == ROWS else basis
 
         def rows(block: Block) -> Array:
@@ -151,14 +157,12 @@ class Centred:
         """Multiply the blocks as they are, and take the mean out of the product."""
         backend = self.backend
         xp = self.backend.xp
-        blocks = self.blocks()
+        blocks = self.blocks
         weights = self.source.weights
         size = self.source.shape[1 - axis]
 
         def rows(block: Block) -> Any:
-            data = mapped(
-                backend, blocks.parts(block)[0], xp.multiply, blocks.factor[block.columns]
-            )
+            data = mapped(blocks.parts(block)[0], xp.multiply, blocks.factor[block.columns])
             data = weighted(backend, data, block.weights)
             return data if axis == ROWS else data.T
 
@@ -182,7 +186,7 @@ class Centred:
             return self._sent(
                 beside(self.scatter, backend.cast(rows, backend.wide)) @ self.scatter
             ), None
-        blocks = self.blocks()
+        blocks = self.blocks
         axes = rows * blocks.factor
 
         def terms(block: Block) -> tuple[Array, Array]:
@@ -196,7 +200,7 @@ class Centred:
 
     def apply_gram(self, mix: Array) -> tuple[Array, Array]:
         """Return ``mix @ Z @ Z.T`` and the squared lengths of ``mix @ Z``."""
-        backend, blocks = self.backend, self.blocks()
+        backend, blocks = self.backend, self.blocks
 
         def terms(block: Block) -> tuple[Array, Array]:
             parts, factor = blocks.parts(block, thin=True), blocks.factor[block.columns]
@@ -210,7 +214,7 @@ class Centred:
 
     def combine(self, mix: Array) -> Array:
         """Return ``mix @ Z``."""
-        blocks, mix = self.blocks(), self._sent(mix)
+        blocks, mix = self.blocks, self._sent(mix)
 
         def visit(run: Iterable[Block]) -> list[Array]:
             return [blocks.combined(block, blocks.parts(block, thin=True), mix) for block in run]

@@ -156,8 +156,7 @@ class BatchSource(Source):
         weights_of_all = backend.from_numpy(np.concatenate(parts)) if weighted else None
         shape = (sum(map(len, parts)), first.shape[1])
         super().__init__(backend, shape, dtype, facts, weights_of_all)
-        #: That of each pass so far.
-        self.checksums: list[float] = []
+        self.first_checksum: float | None = None
 
     def fold_pieces(self, work: Callable[[Resident], Any], axis: int) -> Any:
         backend, xp = self.backend, self.backend.xp
@@ -172,8 +171,9 @@ class BatchSource(Source):
                 if advance:
                     advance(opened.shape[0])
         tolerance = 1e3 * backend.precision(backend.wide).eps * math.sqrt(self.shape[0])
-        self.checksums.append(checksum)
-        if not math.isclose(checksum, self.checksums[0], rel_tol=tolerance):
+        if self.first_checksum is None:
+            self.first_checksum = checksum
+        if not math.isclose(checksum, self.first_checksum, rel_tol=tolerance):
             raise ValueError(
                 "This fit reads the batches several times, but they changed between passes. Turn "
                 "off random augmentation, drop_last and (with weights) shuffling, or store the "

@@ -83,7 +83,7 @@ class Sparse:
             yield slice(start, stop), self.rows(start, stop).dense()
 
 
-def mapped(backend: Backend, data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
+def mapped(data: Any, function: Callable[..., Array], *per_column: Array) -> Any:
     """Apply ``function(cells, *their columns' values)``, which must keep 0 at 0."""
     if isinstance(data, Sparse):
         return data.with_values(function(data.values, *(v[data.columns] for v in per_column)))
@@ -99,7 +99,6 @@ def cast(backend: Backend, data: Any, dtype: DType) -> Any:
 def filled(backend: Backend, data: Any, values: Array) -> Any:
     """Replace NaN by the column's entry of `values`."""
     return mapped(
-        backend,
         data,
         lambda cells, fill: backend.xp.where(backend.xp.isnan(cells), fill, cells),
         values,
@@ -110,7 +109,7 @@ def shifted(backend: Backend, data: Any, origin: Array, unit: Array | None = Non
     """Return ``data / unit - origin``. Sparse data fills in only where `origin` is not 0."""
     xp, dtype = backend.xp, origin.dtype
     if unit is not None:
-        data = mapped(backend, cast(backend, data, unit.dtype), xp.divide, unit)
+        data = mapped(cast(backend, data, unit.dtype), xp.divide, unit)
     if not isinstance(data, Sparse):
         return backend.shifted(data, origin)
     data, moved = cast(backend, data, dtype), xp.nonzero(origin)[0]

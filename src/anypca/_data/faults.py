@@ -34,7 +34,7 @@ def refuse_bad_cells(
     data = cast(backend, data, backend.working_dtype(data.dtype))
     data = data if data.ndim == 2 else xp.reshape(data, (-1, data.shape[-1]))
     for test, what, way_out in problems:
-        bad = cast(backend, mapped(backend, data, test), flag)
+        bad = cast(backend, mapped(data, test), flag)
         bad_rows = bad @ backend.full((data.shape[1],), 1.0, flag)
         if bool(xp.any(bad_rows > 0)):
             row = int(xp.nonzero(bad_rows)[0][0])
@@ -70,14 +70,14 @@ def magnitudes(source: Source, gaps: bool, weigh: bool = False) -> Array:
     backend, xp = source.backend, source.backend.xp
 
     def terms(block: Block) -> tuple[Array]:
-        sizes = mapped(backend, cast(backend, block.data, backend.wide), xp.abs)
+        sizes = mapped(cast(backend, block.data, backend.wide), xp.abs)
         ones = (block if weigh else block._replace(weights=None)).row_weights(backend, backend.wide)
         sums = ones @ sizes
         if not source.traced:
             if backend.all(xp.isfinite(sums)):
                 return (sums,)
             refuse_bad_cells(backend, block.data, gaps, block.rows.start, source.facts.names)
-        return (ones @ mapped(backend, sizes, backend.without_nan),)
+        return (ones @ mapped(sizes, backend.without_nan),)
 
     return source.sum(terms, Walk(backend.wide))[0]
 

@@ -134,10 +134,12 @@ class DenseSource(Resident):
 class SparseSource(Resident):
     """A sparse matrix. It is centred implicitly, except where a mean exceeds the spread."""
 
+    def _workers(self, walk: Walk) -> int:
+        return self.workers(_SPARSE_CELL * (self.nonzeros or 0), walk)
+
     @functools.cached_property
     def row_blocks(self) -> list[Block]:
-        n, cells = self.shape[0], _SPARSE_CELL * (self.nonzeros or 0)
-        workers = self.workers(cells, Walk(self.dtype))
+        n, workers = self.shape[0], self._workers(Walk(self.dtype))
         pieces = max(
             n / SPARSE_BLOCK_ROWS, 16 * workers * (self.nonzeros or 0) / self.backend.block_budget
         )
@@ -153,7 +155,7 @@ class SparseSource(Resident):
         """A copy in panels of about equal work, whose part of a thin matrix stays in the cache."""
         (n, d), backend, stored = self.shape, self.backend, self.nonzeros or 0
         count = min(d * _THIN_ROW_BYTES // backend.best_block, stored // (_LEAST_ROW * n))
-        workers = max(1, self.workers(_SPARSE_CELL * stored, Walk(self.dtype)))
+        workers = self._workers(Walk(self.dtype))
         count = -(-max(1, count) // workers) * workers
         if count == 1:
             return self._one_panel()
@@ -169,7 +171,7 @@ class SparseSource(Resident):
         else:  # Each panel would add a whole Gram matrix.
             is_thin = walk.result_cells < self.shape[0] ** 2
             blocks = self.column_blocks if is_thin else self._one_panel()
-        workers = self.workers(_SPARSE_CELL * (self.nonzeros or 0), walk)
+        workers = self._workers(walk)
         share = -(-len(blocks) // max(1, workers))
         runs: list[Iterable[Block]] = [
             blocks[at : at + share] for at in range(0, len(blocks), share)

@@ -38,7 +38,7 @@ def _in_runs(
 def column_squares(backend: Backend, data: Any) -> Array:
     if isinstance(data, Sparse):
         ones = backend.full((data.shape[0],), 1.0, data.dtype)
-        return column_sums(backend, ones, mapped(backend, data, backend.xp.square))
+        return column_sums(backend, ones, mapped(data, backend.xp.square))
     return _in_runs(backend, lambda left, right: backend.dots(left, right, -2), data, data)
 
 

@@ -11,6 +11,9 @@ from anypca._model.projection import Projection
 from anypca._options import MAX_SQUARE
 from anypca._roots import inverse_root, relative_change
 
+#: With few components each update gains about a digit; with nearly all, little is left to place.
+_NOISE_ROUNDS = 30
+
 
 def log_likelihood(projection: Projection, data: Any, first: int, bulk: bool) -> Array:
     xp, model = projection.backend.xp, projection.model
@@ -97,5 +100,28 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
 
 def implied_scatter(model: ModelArrays) -> Native:
     """Return the scatter about their mean of rows that have exactly the model's covariance."""
-    scatter, mean = covariance(model, inverse=False) * (model.n_samples - 1), model.column_mean
+    moments = _with_own_variances(model) if model.scaled else covariance(model, inverse=False)
+    scatter, mean = moments * (model.n_samples - 1), model.column_mean
     return scatter if model.centered else scatter - model.n_samples * mean[:, None] * mean
+
+
+def _with_own_variances(model: ModelArrays) -> Native:
+    """Return a covariance with the model's components, that would also be scaled as it is.
+
+    What the components leave of each column's variance is the diagonal of ``P @ diag(noise) @ P``,
+    where P projects them out. Multiplicative updates find a `noise` that is not negative.
+    """
+    backend, axes, scale = backend_of(model.components), model.components, model._scale
+    xp, dof = backend.xp, model.n_samples - 1
+    kept, shares = (axes.mT * model.deviations**2) @ axes, backend.dots(axes, axes, -2)
+    squares = model.column_std**2
+    if not model.centered:
+        squares = squares + model.column_mean**2 * (model.n_samples / dof)
+    noise = left = xp.clip(squares / scale**2 - xp.linalg.diagonal(kept), min=0.0)
+    for _ in range(_NOISE_ROUNDS):
+        within = (axes * noise) @ axes.mT
+        reached = noise * (1 - 2 * shares) + backend.dots(axes, within @ axes, -2)
+        noise = noise * left * safe_inverse(xp, xp.maximum(reached, left / 2))
+    outside = backend.eye(model.n_features, axes.dtype) - axes.mT @ axes
+    rest = outside * noise - ((outside * noise) @ axes.mT) @ axes
+    return (kept + rest) * scale[:, None] * scale

@@ -134,7 +134,7 @@ def _as_if_complete(projection: Projection, data: Any, q: Array, directions: flo
     xp = projection.backend.xp
     model = projection.model
     dtype = projection.dtype
-    gaps = cast(backend, mapped(backend, cast(backend, data, dtype), xp.isnan), dtype)
+    gaps = cast(backend, mapped(cast(backend, data, dtype), xp.isnan), dtype)
     gaps = gaps @ backend.full((model.n_features,), 1.0, dtype)
     share = 1 - gaps / max(1, model.n_features - model.n_components)
     informative, usual = (gaps > 0) & (share > 0), backend.cast(model.leftover, dtype) ** 2

@@ -120,6 +120,11 @@ class Projection:
             if weights.shape[-1] and math.isfinite(backend.total(backend.detach(scores))):
                 return scores, data
             refuse_bad_cells(backend, data, gaps, first, self.model.feature_names)
+            if self.model.scaled and not backend.all(backend.xp.isfinite(weights)):
+                raise ValueError(
+                    "A column's standard deviation is too small for its inverse to be a finite "
+                    "number. Multiply that column or drop it, and fit again."
+                )
         data = self._completed(cast(backend, data, self.dtype)) if gaps else data
         return self._product(data, weights, bulk), data
 
@@ -198,12 +203,10 @@ class Projection:
         # The difference of two squared lengths keeps the rows sparse, but needs the widest float.
         factor = backend.cast(per_unit / self.scale, backend.wide)
         origin = backend.cast(self.sparse_origin, backend.wide)
-        rows = mapped(backend, shifted(backend, data, origin), xp.multiply, factor)
+        rows = mapped(shifted(backend, data, origin), xp.multiply, factor)
         offset, axes = (self.mean - origin) * factor, backend.cast(self.axes, backend.wide)
         lengths = (
-            mapped(backend, rows, xp.square) @ xp.ones_like(offset)
-            - 2 * (rows @ offset)
-            + offset @ offset
+            mapped(rows, xp.square) @ xp.ones_like(offset) - 2 * (rows @ offset) + offset @ offset
         )
         along = rows @ axes.T - axes @ offset
         return scores, backend.cast(xp.abs(lengths - backend.dots(along, along, -1)), self.dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anypca._backends import HOST, Array, Backend, Native, backend_of
+from anypca._centring.blocks import LARGEST_FACTOR
 from anypca._data import as_source
 from anypca._data.base import Block, Walk
 from anypca._data.cells import only_rows
@@ -51,7 +52,8 @@ def host_projection(model: ModelArrays, dtype: Any) -> Projection:
         arrays: dict[str, Any] = {name: owner.to_numpy(getattr(model, name)) for name in ARRAYS}
         arrays |= dict.fromkeys(LIVE)
         on_host = replace(model, **arrays)
-        projection = Projection(HOST, on_host, dtype, checked=True)
+        overflows = model.scaled and not HOST.all(on_host._scale > 1 / LARGEST_FACTOR)
+        projection = Projection(HOST, on_host, HOST.wide if overflows else dtype, checked=True)
         if owner.is_frozen:
             model._prepared[dtype] = projection
         if owner.is_plain and model.components.ndim == 2 and model.layout is None:

@@ -4,10 +4,10 @@ from typing import Any
 
 from anypca._at_zero import safe_inverse, safe_root
 from anypca._backends import backend_of
-from anypca._derivative import bordered
 from anypca._model.analysis import refuse_stack
 from anypca._model.arrays import ModelArrays
 from anypca._options import Options
+from anypca._roots import bordered
 from anypca._solvers.eigenpairs import Wanted
 
 

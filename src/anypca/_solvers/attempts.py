@@ -45,6 +45,8 @@ def attempt_all(source: Source, plan: Plan, options: Options, resumable: bool) -
             centred, pairs = None, None  # Frees the last matrix before the next is formed.
             centred = _centre(source, attempt, options, resumable)
         start, made = pairs if attempt.solver == made.solver else None, attempt
+        if centred.overflows:
+            continue
         settings = (attempt.wide_solver, plan.complete, start, plan.operator, plan.budget)
         solver = (REFINED if attempt.refined else PROPOSED if attempt.proposed else SOLVERS)[
             attempt.solver

@@ -13,7 +13,7 @@ from anypca._ledger import beside, fetched, if_small, on
 from anypca._solvers import subspace
 from anypca._solvers.certificate import is_live
 from anypca._solvers.costs import KRYLOV_MARGIN, eigh_cost, formed, likely_count, subspace_cost
-from anypca._solvers.eigenpairs import Eigenpairs, Task, from_all
+from anypca._solvers.eigenpairs import Eigenpairs, Task, from_all, sum_of, sum_of_squares
 from anypca._solvers.lanczos import Lanczos, Ritz
 
 #: Up to this size a decomposition is too cheap to be worth iterating.
@@ -50,7 +50,8 @@ def as_axes(task: Task, pairs: Eigenpairs) -> Eigenpairs:
     axes, error = if_small(every[..., :count, :]), pairs.error
     if centred.dtype != centred.backend.wide:
         # Equal rows round alike, which the error of single entries does not show.
-        lengths = on(ledger, backend_of(axes).xp.sum(axes * axes, axis=-1))
+        holder = backend_of(axes)
+        lengths = on(ledger, holder.xp.sum(axes * axes, axis=-1, dtype=holder.wide))
         measured = 2 * xp.abs(lengths - 1) * pairs.values
         error = xp.maximum(error, xp.where(live[..., :count], measured, 0.0))
     others = pairs.others and (pairs.others[0], every[..., count:, :])
@@ -81,9 +82,12 @@ def decomposed(task: Task, matrix: Array, axis: int, entry_error: float) -> Eige
     every = ledger.cast(every, ledger.wide)
     values, rest, eps = every[..., :count], every[..., count:], holder.precision(dtype).eps
     if whole:
-        leftover, squares = _total(ledger, rest), _squares(ledger, rest)
+        leftover, squares = sum_of(ledger, rest), sum_of_squares(ledger, rest)
     else:
-        leftover, kept = _total(ledger, diagonal) - _total(ledger, values), _squares(ledger, values)
+        leftover, kept = (
+            sum_of(ledger, diagonal) - sum_of(ledger, values),
+            sum_of_squares(ledger, values),
+        )
         squares = all_squares - kept
         if not ledger.all(squares > 1e3 * eps * kept):  # Under three digits are left.
             wide = holder.cast(vectors, holder.wide)
@@ -95,7 +99,7 @@ def decomposed(task: Task, matrix: Array, axis: int, entry_error: float) -> Eige
         leftover,
         squares,
         entry_error * ledger.cast(reach[..., 0], ledger.wide),
-        entry_error * xp.sqrt(_squares(ledger, diagonal)),
+        entry_error * xp.sqrt(sum_of_squares(ledger, diagonal)),
         eps,
         residual,
         others=(rest, rows[..., count:, :]) if task.complete else None,
@@ -103,17 +107,9 @@ def decomposed(task: Task, matrix: Array, axis: int, entry_error: float) -> Eige
     )
 
 
-def _total(backend: Backend, x: Array) -> Array:
-    return backend.xp.sum(x, axis=-1, keepdims=True)
-
-
-def _squares(backend: Backend, x: Array) -> Array:
-    return backend.xp.sum(x * x, axis=-1, keepdims=True)
-
-
 def _all_squares(matrix: Array) -> Array:
     backend = backend_of(matrix)
-    return _total(backend, backend.dots(matrix, matrix, -1))
+    return sum_of(backend, backend.dots(matrix, matrix, -1))
 
 
 def _leading(

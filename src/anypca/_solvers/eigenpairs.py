@@ -98,6 +98,14 @@ class Task(NamedTuple):
         return backend.xp.where(backend.xp.isfinite(rows), rows, 0.0)
 
 
+def sum_of(backend: Backend, x: Array) -> Array:
+    return backend.xp.sum(x, axis=-1, keepdims=True)
+
+
+def sum_of_squares(backend: Backend, x: Array) -> Array:
+    return backend.xp.sum(x * x, axis=-1, keepdims=True)
+
+
 def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
     """Return the wanted part of a complete decomposition that has no error to speak of."""
     backend, xp = task.centred.ledger, task.centred.ledger.xp
@@ -106,7 +114,7 @@ def from_all(task: Task, values: Array, vectors: Array) -> Eigenpairs:
     task.wanted.refuse_past_limit(count)
     places = backend.cast(backend.arange(values.shape[-1]), backend.wide)
     rest = xp.where(places < task.centred.rank, values, 0.0)[..., count:]
-    total, squares = (xp.sum(each, axis=-1, keepdims=True) for each in (rest, rest * rest))
+    total, squares = sum_of(backend, rest), sum_of_squares(backend, rest)
     others = (rest, vectors[..., count:, :]) if task.complete else None
     return Eigenpairs(values[..., :count], vectors[..., :count, :], total, squares, others=others)
 

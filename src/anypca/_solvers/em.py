@@ -92,9 +92,7 @@ def solve(centred: Centred, start: Eigenpairs, options: Options) -> tuple[Eigenp
     # The likelihood divides by n, and so does Z here; its normalisation holds the n / (n - 1).
     noise = factors.noise if factors.noise > floor else 0.0
     leftover = noise * (width - count)
-    shift = factors.mean * safe_inverse(
-        xp, centred.blocks().factor * math.sqrt(centred.count.weight)
-    )
+    shift = factors.mean * safe_inverse(xp, centred.blocks.factor * math.sqrt(centred.count.weight))
     shift = on(centred.ledger, shift)
     mean = centred.mean + (
         shift if centred.statistics.unit is None else shift * centred.statistics.unit
@@ -144,7 +142,7 @@ def _step(centred: Centred, factors: Factors, floor: float) -> tuple[Factors, fl
     """Return the next factors, and half the squared variation of the rows' residuals."""
     backend = centred.backend
     xp = centred.backend.xp
-    centring = centred.blocks()
+    centring = centred.blocks
     total = centred.count.weight
     (count, width), root = factors.loadings.shape, math.sqrt(total)
 

@@ -27,7 +27,7 @@ def random_rows(
     return backend.cast(products - backend.xp.round(products), dtype) * 12**0.5
 
 
-def blindly_orthonormal(backend: Backend, rows: Array, rounds: int = 2) -> Array:
+def blindly_orthonormal(backend: Backend, rows: Array, rounds: int) -> Array:
     """Orthonormalise rows in order by shifted Cholesky QR (Fukaya et al., 2020), reading nothing.
 
     Two rounds are enough up to a condition number of 1e6. Zero rows give NaN.

@@ -24,7 +24,7 @@ class _Stacked:
 
 
 def solve(task: Task) -> Eigenpairs:
-    centred, backend, explicit = task.centred, task.centred.backend, task.centred.blocks().explicit
+    centred, backend, explicit = task.centred, task.centred.backend, task.centred.blocks.explicit
 
     def visit(blocks: Iterable[Block]) -> _Stacked:
         stacked = _Stacked(backend, [])

@@ -26,7 +26,10 @@ from anypca._backends.types import DType, Native
 _THREADED_CELLS = 2**10
 #: From this many cells on, a shortcut gains more than it costs to set up.
 _MANY_CELLS = 2**14
-_GER_CELLS, _PANEL = 2**11, 256
+#: The same for an outer product that BLAS adds in place.
+_GER_CELLS = 2**11
+#: The columns of a triangle that are mirrored at once, so that they stay in the cache.
+_PANEL = 256
 _AS_IT_IS = nullcontext()
 #: The rows in one cross product. BLAS cuts them into runs of a few hundred itself.
 _BLAS_RUN = 2**16
