@@ -53,6 +53,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(wanted, items)
     if not config.getoption("thorough"):
         items[:] = sampled(items)
+    if "torch-sim" in map(backend_name, items) and importlib.util.find_spec("torch"):
+        open_library("torch-sim")  # Autograd counts the devices once, at its first backward pass.
 
 
 def sampled(items):

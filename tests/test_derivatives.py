@@ -57,6 +57,20 @@ def test_exact_beside_ties(xp, name):
 
 
 @pytest.mark.only("torch-cpu", "torch-cuda")
+def test_second_derivatives_of_scores_near_a_tie_round_with_the_squared_gap(xp):
+    torch = pytest.importorskip("torch")
+    x, weights = xp(WHITE + 1e-4 * normal(9, 4, seed=3)), xp(normal(9))
+
+    def by_inverse(x):
+        rows = x + 1 - x.mean(0)
+        return (rows @ torch.linalg.inv(torch.cov(x.T)) * rows).sum(-1) @ weights
+
+    hessian = torch.autograd.functional.hessian
+    found = hessian(lambda x: SMOOTH["distances"](x, 4) @ weights, x)
+    torch.testing.assert_close(found, hessian(by_inverse, x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.only("torch-cpu", "torch-cuda")
 @pytest.mark.parametrize("name", ["covariance", "zca", "rebuilt"])
 def test_exact_with_null_components(xp, name):
     check_two_orders(lambda x: SMOOTH[name](x, 4), xp(normal(4, 6)))

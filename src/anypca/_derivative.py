@@ -276,7 +276,7 @@ def _of_eigenpairs(
         nulls = point.axes * (1 - point.live)
         basis = point.normalised(basis + nulls - zero(nulls @ basis.mT) @ basis)
         change = change * point.live * point.live.mT
-    zeros, inner = {"basis": zero(basis)}, change + identity * (sizes * sizes)[..., None]
+    zeros = {"basis": zero(basis)}
 
     if "root" in needed:
         zeros["root"] = root_change(backend, sizes, change, order) * point.unit[..., None]
@@ -288,11 +288,14 @@ def _of_eigenpairs(
 
     # The components are the basis, turned so that H is diagonal but for ties.
     inverse_gaps = point.here(point.inverse_gaps(point.known_sizes))
-    turn = identity + change * inverse_gaps
+    angles = change * inverse_gaps
+    turn = identity + angles
     if order > 1:
-        turn = point.normalised(turn)
-        change = zero(turn @ inner @ turn.mT)
-        turn = turn + (change * inverse_gaps) @ turn
+        # The turned H, expanded. As a product it would cancel terms of 1 / gap², and lose digits.
+        removed = xp.where(inverse_gaps != 0, change, 0.0)
+        mixed = angles @ (change - removed / 2)
+        change = change - removed + mixed + mixed.mT
+        turn = turn + angles @ angles / 2 + change * inverse_gaps
     zeros["components"] = zero(turn @ basis)
     if "deviations" in needed:
         zeros["deviations"] = _of_root(xp, sizes, xp.linalg.diagonal(change)) * point.unit
