@@ -47,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
 
     def wanted(item):
         name, only = backend_name(item), item.get_closest_marker("only")
+        if only and "numpy" not in only.args and "xp" not in item.fixturenames:
+            raise pytest.UsageError(f"{item.nodeid} would never run: give it the `xp` fixture.")
         known_as = {family(name), {"torch": "torch-cpu", "cupy": "cupy-gpu"}.get(name, name)}
         return name in chosen and (only is None or bool(known_as & set(only.args)))
 

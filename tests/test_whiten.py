@@ -238,7 +238,8 @@ def test_torch_limits_the_threads_of_a_fit(xp, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_nested_tensors_are_refused_with_a_way_out():
+@pytest.mark.only("torch-cpu")
+def test_nested_tensors_are_refused_with_a_way_out(xp):
     nested = torch.nested.nested_tensor([torch.rand(6, 4), torch.rand(3, 4)], layout=torch.jagged)
     for call in (anypca.nn.Whiten(4), anypca.nn.PCA(4, 2), anypca.fit):
         with pytest.raises(TypeError, match=r"nested tensor.*values\(\)"):

@@ -14,6 +14,8 @@ from anypca._backends.torch import on_device
 
 #: The columns in a panel of a product that is formed as one triangle.
 _PANEL = 96
+#: The rows in a run of a narrow product. Taken whole, 1M x 20 is five times slower on the CPU.
+_RUN = 1024
 
 
 class Batch(NamedTuple):
@@ -65,14 +67,17 @@ def of_rows(x: Tensor, mask: Tensor | None) -> Batch:
 
 def _own_product(x: Tensor) -> Tensor:
     """Return ``x.mT @ x``. On the CPU, where calls are cheap, little more than half is formed."""
-    width = x.shape[-1]
+    rows, width = x.shape[-2:]
+    if x.is_cpu and x.ndim == 2 and width < _PANEL and rows >= 8 * _RUN:
+        runs, rest = x[rows % _RUN :].unflatten(0, (-1, _RUN)), x[: rows % _RUN]
+        return torch.addmm((runs.mT @ runs).sum(0), rest.mT, rest)
     if not x.is_cpu or min(x.shape[-2:]) < 2 * _PANEL:
         return x.mT @ x
     product = x.new_empty(*x.shape[:-2], width, width)
     for start in range(0, width, _PANEL):
-        panel, rest = slice(start, start + _PANEL), slice(start, width)
-        product[..., panel, rest] = part = x[..., panel].mT @ x[..., rest]
-        product[..., rest, panel] = part.mT
+        panel, onward = slice(start, start + _PANEL), slice(start, width)
+        product[..., panel, onward] = part = x[..., panel].mT @ x[..., onward]
+        product[..., onward, panel] = part.mT
     return product
 
 
