@@ -69,7 +69,7 @@ def _own_product(x: Tensor) -> Tensor:
     """Return ``x.mT @ x``. On the CPU, where calls are cheap, little more than half is formed."""
     rows, width = x.shape[-2:]
     if x.is_cpu and x.ndim == 2 and width < _PANEL and rows >= 8 * _RUN:
-        runs, rest = x[rows % _RUN :].unflatten(0, (-1, _RUN)), x[: rows % _RUN]
+        runs, rest = x[rows % _RUN :].reshape(-1, _RUN, width), x[: rows % _RUN]
         return torch.addmm((runs.mT @ runs).sum(0), rest.mT, rest)
     if not x.is_cpu or min(x.shape[-2:]) < 2 * _PANEL:
         return x.mT @ x

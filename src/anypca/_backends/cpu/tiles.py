@@ -23,14 +23,14 @@ def tiled_product(left: HostArray, right: HostArray) -> HostArray:
         return _by_rows(left, right) if thin_right else _by_columns(left, right)
     if large.strides[0] == large.itemsize:
         return (_by_columns(right.T, left.T) if thin_right else _by_rows(right.T, left.T)).T
-    return left @ right
+    return np.asarray(left @ right)
 
 
 def _by_rows(large: HostArray, thin: HostArray) -> HostArray:
     (rows, depth), count = large.shape, thin.shape[1]
     step = UNPACKED_WORK // (depth * count) // 4 * 4
     if not 0 < step < rows:
-        return large @ thin
+        return np.asarray(large @ thin)
     whole = rows - rows % step
     if depth < 1024:  # The kernel for a transposed operand only takes long dot products.
         thin = np.ascontiguousarray(thin)
