@@ -82,3 +82,10 @@ def test_periodic_rows_take_one_pass(period):
     centres = 10 * np.random.default_rng(0).standard_normal((period, 40))
     X = np.tile(centres, (78_400 // period, 1)) + normal(78_400 // period * period, 40)
     assert anypca.fit(X.astype("float32"), 1, solver="covariance").report.passes == 1
+
+
+@pytest.mark.parametrize(("rows", "data", "seed"), [(20_000, 0, 271), (20_000, 5, 13)])
+def test_krylov_on_two_columns_has_few_samples_of_its_rounding(rows, data, seed):
+    X, distinct, repeats = repeated(near_copies, rows, 2, "shuffled", "float32", data)
+    model = anypca.fit(scipy.sparse.csr_array(X), 2, solver="krylov", center=False, seed=seed)
+    assert_promise(model, distinct, repeats=repeats, center=False)

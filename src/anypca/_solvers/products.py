@@ -14,6 +14,8 @@ from anypca._solvers.orthogonal import orthonormal, random_rows, without
 _PROBES, _TRACE_PROBES = 4, 32
 #: A measured error is one sample of the rounding, so it must be this far under what is allowed.
 _SAFETY = 3
+#: Fewer samples than this can all be small by chance, so they need more room still.
+_ENOUGH = 8
 
 
 class Products:
@@ -75,7 +77,8 @@ class Products:
             # Each error belongs to values of its own size, and a share of all mixes into the last.
             own = errors / (slack(xp.maximum(quotients, values[-1]), values[0]) + eps * eps)
             own = xp.linalg.vector_norm(own) * slack(values, values[0])
-            error = xp.maximum(error, _SAFETY * xp.maximum(own, xp.mean(errors * errors) ** 0.5))
+            safety = _SAFETY * max(1.0, _ENOUGH / errors.shape[0]) ** 2
+            error = xp.maximum(error, safety * xp.maximum(own, xp.mean(errors * errors) ** 0.5))
             drift = abs(backend.total(errors))
         return {"error": error, "leftover_error": max(eps, drift)}
 
