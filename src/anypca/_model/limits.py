@@ -127,3 +127,11 @@ def _discarded_spectrum(fit: Fit) -> tuple[HostArray, HostArray]:
     # Where a group is narrower than rounding, its mass is lost but its bounds still place it.
     means = -np.diff(scipy.special.betainc(a + 1, b, bounds)) / sizes
     return np.clip(means, top * bounds[1:], top * bounds[:-1]), sizes
+
+
+def ellipse(points: HostArray, share: float) -> tuple[tuple[float, float], float, float, float]:
+    """Return centre, width, height and angle of what holds this `share` of a like Gaussian."""
+    variances, axes = np.linalg.eigh(np.cov(points.T))
+    height, width = 2 * np.sqrt(-2 * math.log1p(-share) * abs(variances))
+    x, y = points.mean(axis=0).tolist()
+    return (x, y), width, height, math.degrees(math.atan2(axes[1, 1], axes[0, 1]))

@@ -1,6 +1,5 @@
 """The rows on two components."""
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -15,7 +14,7 @@ from matplotlib.patches import Ellipse
 from matplotlib.patheffects import withStroke
 
 from anypca._backends import HostArray
-from anypca._model import analysis
+from anypca._model import analysis, limits
 from anypca._model.rows import flat_rows
 from anypca.plot import _canvas, _data
 from anypca.plot._canvas import COLOURS, DASHES, MARKERS
@@ -95,7 +94,7 @@ def scores(
             _canvas.legend(ax, keys, group_names, title)
     for group in range(groups.max(initial=0) + 1) if level else ():
         if np.count_nonzero(groups == group) > 2:
-            centre, width, height, angle = _ellipse(points[groups == group], level)
+            centre, width, height, angle = limits.ellipse(points[groups == group], level)
             look: Any = {"color": COLOURS[group % len(COLOURS)], "ls": DASHES[group % len(DASHES)]}
             look["path_effects"] = [withStroke(linewidth=2.5, foreground="white")]
             ax.add_patch(Ellipse(centre, width, height, angle=angle, fill=False, **look))
@@ -167,11 +166,3 @@ def biplot(
     ax.autoscale_view()
     arrows(ax, model, tips, top)
     return ax
-
-
-def _ellipse(points: HostArray, share: float) -> tuple[tuple[float, float], float, float, float]:
-    """Return centre, width, height and angle of what holds this `share` of a like Gaussian."""
-    variances, axes = np.linalg.eigh(np.cov(points.T))
-    height, width = 2 * np.sqrt(-2 * math.log1p(-share) * abs(variances))
-    x, y = points.mean(axis=0).tolist()
-    return (x, y), width, height, math.degrees(math.atan2(axes[1, 1], axes[0, 1]))
