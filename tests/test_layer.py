@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from reference import assert_promise, decaying, normal
+from structured import binary, counts, quantised, repeated, waves
 
 import anypca
 
@@ -342,7 +343,7 @@ def test_a_layer_from_a_scaled_model_keeps_its_scores_at_a_refresh(xp, center, c
     pca = anypca.nn.PCA.from_model(anypca.fit(x, count, scale=True, center=center))
     before = pca(x)
     pca.refresh()
-    # Here the exact moments would need a negative noise, so the manual's 1% is what holds.
+    # Here the exact moments would need a negative noise, so they are approximate.
     atol = 1e-2 if count == 3 and not center else 1e-6
     assert_allclose(xp.numpy(pca(x)), xp.numpy(before), rtol=0, atol=atol)
 
@@ -353,3 +354,13 @@ def test_a_tall_narrow_batch(xp, rows):
     pca(xp(X))
     expected = anypca.fit(X, 3).explained_variance
     assert_allclose(xp.numpy(pca.model.explained_variance), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize("kind", [binary, counts, quantised, waves])
+def test_a_refresh_keeps_the_scale_of_a_model_with_a_constant_column(xp, kind):
+    X = repeated(kind, 900, 16, "sorted", "float64")[0]
+    model = anypca.fit(xp(np.c_[X, np.full(900, 3.0)]), 2, scale=True, center=False)
+    pca = anypca.nn.PCA.from_model(model)
+    pca.refresh()
+    for name, rtol in (("scale", 1e-12), ("explained_variance", 1e-2)):
+        assert_allclose(*(xp.numpy(getattr(each, name)) for each in (pca.model, model)), rtol=rtol)

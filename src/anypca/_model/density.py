@@ -99,10 +99,17 @@ def covariance(model: ModelArrays, inverse: bool) -> Array:
 
 
 def implied_scatter(model: ModelArrays) -> Native:
-    """Return the scatter about their mean of rows that have exactly the model's covariance."""
+    """Return the scatter about their mean of rows whose fit would be this model."""
     moments = _with_own_variances(model) if model.scaled else covariance(model, inverse=False)
     scatter, mean = moments * (model.n_samples - 1), model.column_mean
-    return scatter if model.centered else scatter - model.n_samples * mean[:, None] * mean
+    scatter = scatter if model.centered else scatter - model.n_samples * mean[:, None] * mean
+    if not model.scaled:
+        return scatter
+    # The next fit divides by the diagonal, so what is left of an error must not stay there.
+    backend, std = backend_of(mean), model.column_std
+    identity, varies = backend.eye(model.n_features, std.dtype), std > 0
+    is_free = (identity == 0) & varies[:, None] & varies
+    return backend.xp.where(is_free, scatter, identity * std**2 * (model.n_samples - 1))
 
 
 def _with_own_variances(model: ModelArrays) -> Native:
@@ -122,6 +129,5 @@ def _with_own_variances(model: ModelArrays) -> Native:
         within = (axes * noise) @ axes.mT
         reached = noise * (1 - 2 * shares) + backend.dots(axes, within @ axes, -2)
         noise = noise * left * safe_inverse(xp, xp.maximum(reached, left / 2))
-    outside = backend.eye(model.n_features, axes.dtype) - axes.mT @ axes
-    rest = outside * noise - ((outside * noise) @ axes.mT) @ axes
-    return (kept + rest) * scale[:, None] * scale
+    outside = (backend.eye(model.n_features, axes.dtype) - axes.mT @ axes) * noise
+    return (kept + outside - (outside @ axes.mT) @ axes) * scale[:, None] * scale

@@ -176,7 +176,7 @@ class PCA(Layer):
         return layer.eval()
 
     def _store_moments_of(self, model: Native) -> None:
-        """Keep the moments of rows that would have exactly the model's covariance."""
+        """Keep the moments of rows whose fit would be this model."""
         self.running_count.copy_(torch.tensor([model.n_samples, model.n_samples, 1], device="cpu"))
         self.running_origin.copy_(model.column_mean)
         self.running_scatter.copy_(implied_scatter(model))
